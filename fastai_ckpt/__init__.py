@@ -1,0 +1,45 @@
+"""Gradient checkpointing for fastai: a fraction of the memory, with bit-identical results.
+
+The names below are the public API. The modules that they come from are internal.
+"""
+
+from . import export as export  # keeps us out of Learner.export
+from . import finder as finder  # adds Learner.memory_find
+from .architectures import layer_config
+from .callback import GradientCheckpointCallback
+from .errors import BudgetError, CheckpointError, CheckpointWarning
+from .manager import CheckpointManager
+from .module import CheckpointModule
+from .pipeline import GradientCheckpointWrapper
+from .planning.strategies import (
+    Custom,
+    Logarithmic,
+    MemoryAware,
+    NoCheckpointing,
+    Segments,
+    Uniform,
+)
+from .vision import cnn_learner, create_body, unet_learner, vision_learner
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BudgetError",
+    "CheckpointError",
+    "CheckpointManager",
+    "CheckpointModule",
+    "CheckpointWarning",
+    "Custom",
+    "GradientCheckpointCallback",
+    "GradientCheckpointWrapper",
+    "Logarithmic",
+    "MemoryAware",
+    "NoCheckpointing",
+    "Segments",
+    "Uniform",
+    "cnn_learner",
+    "create_body",
+    "layer_config",
+    "unet_learner",
+    "vision_learner",
+]
