@@ -6,32 +6,35 @@
 __all__ = ["fastest", "leanest"]
 
 # %% ../../nbs/source/planning/08_search.ipynb #0b011ddc
-import dataclasses
 import heapq
 import math
 import random
-from collections.abc import Iterable
+import weakref
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
 
 from ..engine.values import Fate
 from .progress import Progress
 from .simulate import HOLD, KEEP, PACK, REDO, Simulation
 from .trace import Trace
 
-_EFFORT = 1500  # activations times rounds of variation
+_EFFORT = 60_000  # effects to work out, in improving on the first plan that fits
 _MOST_REPLAY = 4.0  # forward passes; past that, a little less memory isn't worth the time
+_DETOURS = (1.1, 0.95, 1.03, 0.85, 1.3)  # other limits to go by way of
 _NEGLIGIBLE = 1e-9  # seconds
+_CLOSE_ENOUGH = 1.05  # to the best price
 
 
 # %% ../../nbs/source/planning/08_search.ipynb #6eb01b7c
 class _Search:
     """A simulation, and the moves that are open to it."""
 
-    def __init__(
-        self, trace: Trace, progress: Progress, fates: dict[int, Fate] | None = None
-    ) -> None:
-        self.simulation = Simulation(trace, fates)
-        self.progress = progress
-        self.reach = 48 + 2 * math.isqrt(len(trace.recipes))
+    def __init__(self, trace: Trace, progress: Progress) -> None:
+        self.trace, self.progress = trace, progress
+        self.simulation = Simulation(trace)
+        self.reach = 96 + math.isqrt(len(trace.activations))
         self.most_seconds = _MOST_REPLAY * sum(recipe.seconds for recipe in trace.recipes)
         self.options: dict[int, list[Fate]] = {}
         for recipe in trace.recipes:
@@ -40,71 +43,116 @@ class _Search:
                 if activation.pinned_until is None and activation.nbytes:
                     self.options[index] = [KEEP] * activation.keepable
                     self.options[index] += [PACK] * bool(activation.packing) + [HOLD, REDO]
+        self.rounds = min(10_000 // max(len(self.options), 1), 60)  # of variation
 
-    def _trials(self, index: int, limit: int, excess: int) -> Iterable[tuple[Fate, float, int]]:
-        """Each other fate of an activation, with the seconds and the excess that it would add."""
+    def assign(self, fates: list[Fate]) -> None:
+        """Go to another plan."""
+        for index in self.options:
+            if self.simulation.fates[index] is not fates[index]:
+                self.simulation.change(index, fates[index])
+
+    def _trials(
+        self, index: int, fates: list[Fate], limit: int
+    ) -> Iterator[tuple[Fate, float, int]]:
+        """Each of `fates` for an activation, with the seconds that it adds and the excess after it."""
         simulation = self.simulation
-        if not simulation.is_read(index):
-            return
-        current, seconds = simulation.fates[index], simulation.seconds
-        for fate in self.options[index]:
-            if fate is not current and (change := simulation.change(index, fate, self.reach)):
-                added = simulation.seconds - seconds, simulation.excess(limit) - excess
+        seconds = simulation.seconds
+        for fate in fates:
+            if change := simulation.change(index, fate, self.reach):
+                outcome = fate, simulation.seconds - seconds, simulation.excess(limit)
                 simulation.revert(change)
-                yield fate, *added
+                yield outcome
 
-    def _best_cut(self, index: int, limit: int, excess: int) -> tuple[float, int, Fate] | None:
+    def _stake(self, index: int, limit: int) -> int:
+        """About how much excess an activation is answerable for. This is quick; a trial is not."""
+        simulation, activation = self.simulation, self.trace.activations[index]
+        reads = simulation.reads(index)
+        if not reads:
+            return 0
+        resident = simulation.fates[index] in (KEEP, PACK)
+        first = activation.held_until + 1 if resident else min(reads)
+        over = simulation.profile[first : self.trace.moments[max(reads)].node_end + 1] - limit
+        return int(np.maximum(np.minimum(over, activation.nbytes), 0).sum())
+
+    def _least_cost(self, index: int) -> float:
+        """The fewest seconds that a change to an activation could add."""
+        simulation, packing = self.simulation, self.trace.activations[index].packing
+        maker = simulation.maker[index]
+        if simulation.fates[index] is not KEEP or simulation.effects[maker].runs:
+            return 0.0
+        return min(self.trace.recipes[maker].seconds, packing.seconds if packing else math.inf)
+
+    def _best_cut(
+        self, index: int, limit: int, excess: int, nesting: bool
+    ) -> tuple[float, Fate] | None:
         """The cheapest way for an activation to lower the excess, in seconds for each byte."""
-        spare = self.most_seconds - self.simulation.seconds
-        return min(
-            (
-                (round(seconds, 9) / -added, index, fate)
-                for fate, seconds, added in self._trials(index, limit, excess)
-                if added < 0 and seconds <= max(spare, 0)
-            ),
-            default=None,
-        )
+        simulation = self.simulation
+        spare = max(self.most_seconds - simulation.seconds, 0)
+        fates = [fate for fate in self.options[index] if fate is not simulation.fates[index]]
+        if not nesting and len(simulation.reads(index)) > 1:
+            fates = [fate for fate in fates if fate is not REDO]
+        cuts = [
+            (max(round(seconds, 9), 0) / (excess - left), left, fate)
+            for fate, seconds, left in self._trials(index, fates, limit)
+            if left < excess and seconds <= spare
+        ]
+        return (min(cuts)[0], min(cuts)[2]) if cuts else None
 
     def _neighbours(self, index: int) -> set[int]:
         """The activations up to two recipes away, whose prices may just have fallen."""
         simulation, near = self.simulation, {index}
         for _ in range(2):
             recipes = [r for i in near for r in (simulation.maker[i], *simulation.readers[i][:8])]
-            for recipe in map(simulation.trace.recipes.__getitem__, recipes):
+            for recipe in map(self.trace.recipes.__getitem__, recipes):
                 near.update(i for i in recipe.inputs[:8] + recipe.outputs if i in self.options)
         return near
 
     def tighten(self, limit: int, locked: Iterable[int] = ()) -> bool:
         """Change fates until the step fits `limit`. Return whether it does."""
-        simulation = self.simulation
         movable = self.options.keys() - set(locked)
-        start = excess = simulation.excess(limit)
-        offers: list[tuple[float, int, Fate]] = []
-        latest: dict[int, float | None] = {}
+        start = excess = self.simulation.excess(limit)
+        # Rebuilding something twice looks cheap, but makes later cuts dear. So it comes last.
+        for nesting in (False, True):
+            before = math.inf
+            while 0 < excess < before:
+                before, excess = excess, self._sweep(limit, movable, nesting, start)
+        return not excess
 
-        def offer(index: int) -> tuple[float, int, Fate] | None:
+    def _sweep(self, limit: int, movable: set[int], nesting: bool, start: int) -> int:
+        """Make the cheapest cuts first. Prices are estimates, and only the lowest is put to trial."""
+        costs: dict[int, float] = {}  # the price of each activation's cut, times its stake
+        offers: list[tuple[float, int]] = []
+
+        def offer_afresh(indices: set[int]) -> None:
+            for index in indices:
+                cost = self._least_cost(index)
+                if cost < costs.get(index, math.inf) and (stake := self._stake(index, limit)):
+                    costs[index] = cost
+                    heapq.heappush(offers, (cost / stake, index))
+
+        def is_best(price: float) -> bool:
+            return not offers or price <= offers[0][0] * _CLOSE_ENOUGH
+
+        excess = self.simulation.excess(limit)
+        offer_afresh(movable)
+        while offers and excess:
             self.progress.update("searching", 1 - excess / start)
-            cut = self._best_cut(index, limit, excess)
-            latest[index] = cut and cut[0]
-            return cut
-
-        while excess:
-            offers += filter(None, map(offer, movable))
-            if not offers:
-                return False
-            heapq.heapify(offers)
-            while offers and excess:
-                price, index, _ = heapq.heappop(offers)
-                if price != latest[index] or not (cut := offer(index)):
+            _, index = heapq.heappop(offers)
+            cost = costs.pop(index, None)
+            if cost is None or not (stake := self._stake(index, limit)):
+                continue
+            if is_best(cost / stake):
+                if not (cut := self._best_cut(index, limit, excess, nesting)):
                     continue
-                if offers and cut[0] > max(price, offers[0][0]) * 1.05 > 0:  # the offer was stale
-                    heapq.heappush(offers, cut)
+                if is_best(cut[0]):
+                    self.simulation.change(index, cut[1])
+                    excess = self.simulation.excess(limit)
+                    offer_afresh(self._neighbours(index) & movable)
                     continue
-                simulation.change(index, cut[2])
-                if excess := simulation.excess(limit):
-                    for near in filter(None, map(offer, self._neighbours(index) & movable)):
-                        heapq.heappush(offers, near)
-        return True
+                cost = cut[0] * stake
+            costs[index] = cost
+            heapq.heappush(offers, (cost / stake, index))
+        return excess
 
     def replayed(self) -> list[int]:
         """The activations that cost time, the dearest first."""
@@ -114,13 +162,36 @@ class _Search:
         }
         return sorted(filter(costs.__getitem__, costs), key=costs.__getitem__, reverse=True)
 
+    def _may_fit(self, index: int, fate: Fate, limit: int) -> bool:
+        """False if there is clearly no room to keep an activation, even in place of its inputs."""
+        simulation, activations = self.simulation, self.trace.activations
+        activation, reads = activations[index], simulation.reads(index)
+        if fate is not KEEP or not reads:
+            return bool(reads)
+        inputs = self.trace.recipes[simulation.maker[index]].inputs
+        freed = sum(
+            activations[i].nbytes
+            for i in inputs
+            if not activations[i].saved_at and simulation.fates[i] is KEEP
+        )
+        freed += activation.packing.nbytes if activation.packing else 0
+        busiest = simulation.profile[activation.held_until + 1 : min(reads)].max(initial=0)
+        return bool(busiest + activation.nbytes - freed <= limit)
+
     def loosen(self, limit: int) -> None:
-        """Make every change that saves time and still fits `limit`, the largest saving first."""
+        """Make every change that saves time and still fits `limit`, the most for its bytes first."""
 
         def best_saving(index: int) -> tuple[float, int, Fate] | None:
-            trials = self._trials(index, limit, 0)
+            current = self.simulation.fates[index]
+            fates = [
+                f for f in self.options[index] if f < current and self._may_fit(index, f, limit)
+            ]
+            trials = self._trials(index, fates, limit)
+            nbytes = self.trace.activations[index].nbytes
             fitting = [
-                (s, index, fate) for fate, s, added in trials if s < -_NEGLIGIBLE and not added
+                (s / nbytes, index, fate)
+                for fate, s, excess in trials
+                if s < -_NEGLIGIBLE and not excess
             ]
             return min(fitting, default=None)
 
@@ -130,61 +201,99 @@ class _Search:
                 if saving := best_saving(index):
                     self.simulation.change(index, saving[2])
 
+    def detour(self, limit: int, factor: float) -> bool:
+        """Fit a limit that is `factor` times as high, and come back."""
+        (self.loosen if factor > 1 else self.tighten)(int(limit * factor))
+        return self.tighten(limit)
+
+    def vary(self, limit: int, rng: random.Random) -> bool:
+        """Take back some choices, and tighten again with one or two of them held fixed."""
+        simulation, dropped = self.simulation, self.replayed()
+        if not dropped:
+            return False
+        if simulation.peak > limit:  # stuck: start afresh around the worst moment
+            centre = rng.choice([i for i in dropped if self._stake(i, limit)] or dropped)
+        else:
+            centre = dropped[int(len(dropped) * rng.random() ** 2)]
+        order = sorted(self.options)
+        at, width = order.index(centre), rng.choice([0, 2, 6, 16])
+        nearby = order[max(at - width, 0) : at + width + 1]
+        for index in reversed(nearby):
+            simulation.change(index, simulation.initial_fate(index))
+        locked = {centre, rng.choice(nearby)}
+        for index in locked:
+            simulation.change(index, rng.choice([self.options[index][0]] * 3 + self.options[index]))
+        return self.tighten(limit, locked) or self.tighten(limit)
+
+    def fit(self, limit: int, rng: random.Random, tries: int) -> bool:
+        """Tighten to `limit`, with some `tries` at getting out of a dead end."""
+        if self.tighten(limit):
+            return True
+        for _ in range(tries):
+            best, excess = list(self.simulation.fates), self.simulation.excess(limit)
+            if self.vary(limit, rng):
+                return True
+            if self.simulation.excess(limit) > excess:
+                self.assign(best)
+        return False
+
 
 # %% ../../nbs/source/planning/08_search.ipynb #b4670861
-def _vary(search: _Search, limit: int, rng: random.Random) -> bool:
-    """Keep a few of the dropped activations after all, and make room for them elsewhere."""
-    dropped = [index for index in search.replayed() if KEEP in search.options[index]]
-    count = rng.randint(1, max(2, len(dropped) // 4))
-    chosen = rng.sample(dropped[: max(3 * count, 12)], min(count, len(dropped)))
-    for index in chosen:
-        search.simulation.change(index, KEEP)
-    locked = chosen if len(chosen) <= 2 else []
-    return search.tighten(limit, locked) or search.tighten(limit)
-
-
 def fastest(trace: Trace, limit: int, progress: Progress) -> Simulation:
     """The fastest plan found within `limit`; failing that the leanest, which is over it."""
-    search = _Search(trace, progress)
-    if not search.tighten(limit):
-        search = _Search(trace, progress, dict(enumerate(leanest(trace, progress).fates)))
-        if search.simulation.peak > limit:
-            search.loosen(search.simulation.peak)
-            return search.simulation
+    search, rng = _Search(trace, progress), random.Random(0)
+    simulation = search.simulation
+    if not search.fit(limit, rng, search.rounds // 4):
+        search.assign(leanest(trace, progress).fates)
+        limit = max(limit, simulation.peak)
     search.loosen(limit)
-    rng = random.Random(0)
-    for _ in range(min(max(_EFFORT // max(len(search.options), 1), 1), 40)):
-        if search.simulation.seconds < _NEGLIGIBLE:
+    effort = simulation.work + _EFFORT
+    for attempt in range(search.rounds):
+        best, seconds = list(simulation.fates), simulation.seconds
+        if seconds < _NEGLIGIBLE or simulation.work > effort:
             break
-        rival = _Search(trace, progress, dict(enumerate(search.simulation.fates)))
-        if _vary(rival, limit, rng):
-            rival.loosen(limit)
-            search = min(search, rival, key=lambda each: each.simulation.seconds)
-    return search.simulation
+        if (
+            search.detour(limit, _DETOURS[attempt])
+            if attempt < len(_DETOURS)
+            else search.vary(limit, rng)
+        ):
+            search.loosen(limit)
+        if simulation.peak > limit or simulation.seconds > seconds:
+            search.assign(best)
+    return simulation
 
 
 # %% ../../nbs/source/planning/08_search.ipynb #e960614a
 def leanest(trace: Trace, progress: Progress) -> Simulation:
     """The plan with the lowest peak that the search can find."""
+    if trace not in _leanest_fates:
+        search, rng = _Search(_timed_by_bytes(trace), progress), random.Random(0)
+        simulation, step = search.simulation, 0.25
+        best, lowest = list(simulation.fates), simulation.peak
+        while step > 0.002 and simulation.work < 2 * _EFFORT + 200 * len(search.options):
+            if not search.fit(int(lowest * (1 - step)) - 1, rng, search.rounds // 12):
+                step /= 4
+            if simulation.peak < lowest:
+                best, lowest = list(simulation.fates), simulation.peak
+        _leanest_fates[trace] = best
+    return Simulation(trace, dict(enumerate(_leanest_fates[trace])))
 
-    def bytes_moved(indices: list[int]) -> float:
+
+_leanest_fates: "weakref.WeakKeyDictionary[Trace, list[Fate]]" = weakref.WeakKeyDictionary()
+
+
+def _timed_by_bytes(trace: Trace) -> Trace:
+    def moving(indices: list[int]) -> float:
         return 1e-9 * (1000 + sum(trace.activations[index].nbytes for index in indices))
 
     recipes = [
-        dataclasses.replace(r, seconds=bytes_moved(r.inputs + r.outputs)) if r.seconds else r
-        for r in trace.recipes
+        replace(recipe, seconds=moving(recipe.inputs + recipe.outputs))
+        if recipe.seconds
+        else recipe
+        for recipe in trace.recipes
     ]
     activations = [
-        dataclasses.replace(a, packing=dataclasses.replace(a.packing, seconds=bytes_moved([index])))
-        if a.packing
-        else a
-        for index, a in enumerate(trace.activations)
+        replace(each, packing=each.packing and replace(each.packing, seconds=moving([index])))
+        for index, each in enumerate(trace.activations)
     ]
-    search = _Search(dataclasses.replace(trace, recipes=recipes, activations=activations), progress)
-    best, lowest, step = list(search.simulation.fates), search.simulation.peak, 0.25
-    while step > 0.002:
-        if not search.tighten(int(lowest * (1 - step)) - 1):
-            step /= 4
-        if search.simulation.peak < lowest:
-            best, lowest = list(search.simulation.fates), search.simulation.peak
-    return Simulation(trace, dict(enumerate(best)))
+    return replace(trace, recipes=recipes, activations=activations)

@@ -47,7 +47,8 @@ class Simulation:
 
     def __init__(self, trace: Trace, fates: Mapping[int, Fate] | None = None) -> None:
         self.trace = trace
-        self.seconds = 0.0
+        self.seconds = 0.0  # of replay
+        self.work = 0  # effects worked out so far: a clock that is the same on every machine
         self.maker = {out: at for at, recipe in enumerate(trace.recipes) for out in recipe.outputs}
         self.readers: list[list[int]] = [[] for _ in trace.activations]
         for at, recipe in enumerate(trace.recipes):
@@ -84,15 +85,15 @@ class Simulation:
             return KEEP
         return HOLD if len(self.readers[index]) > 1 else REDO
 
-    def is_read(self, index: int) -> bool:
-        """Whether the backward pass needs an activation, for itself or for a replay."""
-        activation = self.trace.activations[index]
-        return bool(activation.saved_at) or any(self.effects[r].runs for r in self.readers[index])
+    def reads(self, index: int) -> list[int]:
+        """The moments at which the backward pass needs an activation, for itself or for a replay."""
+        replays = [moment for reader in self.readers[index] for moment in self.effects[reader].runs]
+        return self.trace.activations[index].saved_at + replays
 
     def chosen_fates(self) -> dict[int, Fate]:
         """The fates of the activations that the backward pass needs."""
         pinned = [activation.pinned_until is not None for activation in self.trace.activations]
-        return {at: fate for at, fate in enumerate(self.fates) if pinned[at] or self.is_read(at)}
+        return {at: fate for at, fate in enumerate(self.fates) if pinned[at] or self.reads(at)}
 
     def change(self, activation: int, fate: Fate, reach: float = np.inf) -> Change | None:
         """Give an activation another fate, unless that would affect more than `reach` recipes."""
@@ -113,6 +114,7 @@ class Simulation:
                     if (upstream := -self.maker[source]) not in queued:
                         queued.add(upstream)
                         heapq.heappush(todo, upstream)
+        self.work += len(queued)
         for at, old in change.effects:
             self.effects[at] = old
         if todo:

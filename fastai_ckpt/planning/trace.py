@@ -69,7 +69,7 @@ class Moment:
 
 
 # %% ../../nbs/source/planning/02_trace.ipynb #8bfd93ef
-@dataclass
+@dataclass(eq=False)
 class Trace:
     """A step. Recipes are in the order of the forward pass, and each activation has one."""
 
