@@ -6,6 +6,7 @@
 __all__ = ["Checkpointer", "Step", "backward_on_this_thread", "governing"]
 
 # %% ../nbs/source/06_checkpointer.ipynb #a44948f0
+import gc
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -178,6 +179,7 @@ class Step:
             observed or self.tape.checking or not (searching or strategy == WholeSegments(1))
         )
         self._hook: RemovableHandle | None = None
+        self._was_collecting = gc.isenabled()
         self._thread, self._was_governed = threading.get_ident(), _thread.governed
 
     def start(self) -> None:
@@ -203,6 +205,9 @@ class Step:
         if self._follows_blocks:
             # One global hook: a hook on a module itself can switch off its fast path.
             self._hook = register_module_forward_pre_hook(self._enter_module)
+        # Reference counts free the tape. The collector would only age its thousands of objects,
+        # until they set off full collections that cost more than the recording itself.
+        gc.disable()
         self._recorder.start()
 
     def _enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -236,6 +241,8 @@ class Step:
         self._recorder.stop()
         if self._hook is not None:
             self._hook.remove()
+        if self._was_collecting:
+            gc.enable()
         _thread.governed, self.checkpointer.step = self._was_governed, None
 
     def _roots(self, outputs: object) -> list[Tensor]:

@@ -20,8 +20,10 @@ __all__ = [
     "is_compiled",
     "is_plain",
     "is_sharded",
+    "kernel_of",
     "next_sequence_nr",
     "no_autocast",
+    "no_autograd",
     "no_torch_function",
     "outside_custom_function",
     "packed_by",
@@ -59,19 +61,19 @@ _Key = _C.DispatchKey
 # %% ../nbs/source/02_internals.ipynb #d0c84d34
 no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
-_PLAIN: dict[int, bool] = {}
-_EXOTIC = (_Key.Python, _Key.Conjugate, _Key.Negative, _Key.ZeroTensor, _Key.FuncTorchBatched)
+# No graph, as under no_grad, and the same path through the dispatcher as inside a mode.
+no_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBelowAutograd
+_STRIDED = torch.strided
 
 
 def is_plain(tensor: Tensor) -> bool:
     """Whether a CPU or CUDA storage, a dtype and strides say all there is to say about `tensor`."""
-    keys = _C._dispatch_keys(tensor)
-    plain = _PLAIN.get(keys.raw_repr())
-    if plain is None:
-        dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-        plain = dense and (tensor.is_cpu or tensor.is_cuda) and not any(map(keys.has, _EXOTIC))
-        _PLAIN[keys.raw_repr()] = plain
-    return plain
+    return (
+        tensor.layout is _STRIDED
+        and (tensor.is_cpu or tensor.is_cuda)
+        and not (tensor.is_nested or tensor.is_quantized or tensor._python_dispatch)  # type: ignore[attr-defined]
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+    )
 
 
 def alias(tensor: Tensor) -> Tensor:
@@ -96,7 +98,10 @@ def witness(tensor: Tensor) -> Tensor:
 
 def version(tensor: Tensor) -> int:
     """How often autograd has seen `tensor` changed in place."""
-    return 0 if tensor.is_inference() else tensor._version
+    try:
+        return tensor._version
+    except RuntimeError:  # an inference tensor has no counter
+        return 0
 
 
 def base_of(tensor: Tensor) -> Tensor:
@@ -156,14 +161,14 @@ _MODE_SENSITIVE = (
 )
 
 
+def _all_plain(tensors: list[Tensor]) -> bool:
+    return all(is_plain(t) and not _C._functorch.is_functorch_wrapped_tensor(t) for t in tensors)
+
+
 def _matmul(keys: Any, left: Tensor, right: Tensor) -> Any:
     # Under a mode matmul squeezes any batch of one. Without, it broadcasts one that needs no grad.
     with no_torch_function():
-        if (
-            left.dim() == right.dim() == 3
-            and _only_observed()
-            and all(map(is_plain, (left, right)))
-        ):
+        if left.dim() == right.dim() == 3 and _only_observed() and _all_plain([left, right]):
             if len(left) == 1 and not left.requires_grad:
                 left = left.expand(len(right), -1, -1)
             elif len(right) == 1 and not right.requires_grad:
@@ -175,7 +180,7 @@ def _run_unobserved(name: str, keys: Any, *args: Any, **kwargs: Any) -> Any:
     packet, _, overload = name.partition(".")
     func = getattr(getattr(torch.ops.aten, packet), overload or "default")
     with no_torch_function():
-        if _only_observed() and all(map(is_plain, tensors_in(args))):
+        if _only_observed() and _all_plain(tensors_in(args)):
             with unobserved():
                 return func(*args, **kwargs)
         return func.redispatch(keys & _BELOW, *args, **kwargs)
@@ -187,20 +192,28 @@ for _name in _MODE_SENSITIVE:
     _kernel = functools.partial(_run_unobserved, _name)
     _library.impl(_name, _kernel, "PythonTLSSnapshot", with_keyset=True)
 
-
 # %% ../nbs/source/02_internals.ipynb #cfebc4f1
+_SEQUENCES = (list, tuple)
+
+
 def tensors_in(items: Any) -> list[Tensor]:
     """The tensors among an operator's arguments or results, in order."""
     if isinstance(items, Tensor):
         return [items]
     found: list[Tensor] = []
-    if isinstance(items, list | tuple):
+    if isinstance(items, _SEQUENCES):
         for item in items:
             if isinstance(item, Tensor):
                 found.append(item)
-            elif type(item) in (list, tuple) and item and type(item[0]) is not int:
+            elif type(item) in _SEQUENCES and item and type(item[0]) is not int:
                 found += tensors_in(item)
     return found
+
+
+def kernel_of(func: Any) -> Callable[..., Any]:
+    """What calling an operator comes down to, without its Python wrapper."""
+    kernel: Callable[..., Any] = getattr(func, "_op", func)
+    return kernel
 
 
 def schema_of(func: Any) -> Any:

@@ -23,7 +23,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..internals import backward_uses_threads, schema_of, tensors_in
+from ..internals import backward_uses_threads, kernel_of, schema_of, tensors_in
 from .packing import BITS, INT16, INT32, SIGNS, Codec
 
 Args = tuple[Any, ...]
@@ -63,6 +63,7 @@ FUSED = frozenset(_FUSED.split())
 REPLAYABLE = FUSED.union(
     *map(str.split, (_POINTWISE, _ACTIVATIONS, _LAYERS, _REDUCTIONS, _COPIES, _FILLS, _RANDOM))
 )
+_READING_FLAGS = {"gelu", "gelu_", *FUSED, *_LAYERS.split(), *_REDUCTIONS.split(), *_RANDOM.split()}
 _OVERWRITING = {"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"}
 _METADATA_ONLY = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "record_stream"}
 # These update their running statistics, at these positions, though their schemas don't say so.
@@ -114,6 +115,7 @@ class Operator:
     overwrites: bool = False  # and it doesn't read that argument first
     writes: tuple[tuple[int, str], ...] = ()  # the position and name of each argument it writes
     statistics: tuple[int, ...] = ()
+    reads_flags: bool = False  # backend flags choose its kernel
 
     def updated_statistics(self, args: Args) -> tuple[int, ...]:
         """The positions of the running statistics that this call updates."""
@@ -157,10 +159,10 @@ def describe(func: Any) -> Operator:
         return Operator(func, schema.name, writes=writes)
     reshapes = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
     if func.is_view or reshapes or name in _METADATA_ONLY:
-        return Operator(func, name, is_view=True)
+        return Operator(kernel_of(func), name, is_view=True)
     in_place = name.endswith("_") and writes == ((0, "self"),)
     return Operator(
-        func,
+        kernel_of(func),
         name,
         replayable=name.removesuffix("_") in REPLAYABLE and (in_place or not writes),
         condition=_CONDITIONS.get(name),
@@ -168,6 +170,7 @@ def describe(func: Any) -> Operator:
         in_place=in_place,
         overwrites=name in _OVERWRITING,
         writes=writes,
+        reads_flags=name in _READING_FLAGS,
         statistics=_RUNNING_STATISTICS.get(name, ()),
     )
 

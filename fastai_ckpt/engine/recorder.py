@@ -8,6 +8,7 @@ __all__ = ["Recorder"]
 # %% ../../nbs/source/engine/09_recorder.ipynb #b4df814a
 import time
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -41,7 +42,7 @@ from fastai_ckpt.internals import (
 from ..devices import synchronize
 from .checksum import checksum
 from .saves import Handle, Save, unpack
-from .settings import RandomState, current_flags, default_generator
+from .settings import Flags, RandomState, current_flags, default_generator
 from .tape import CHECKPOINT, Tape
 from .values import Blank, Op, Value, fills_storage, layout_of
 
@@ -55,6 +56,7 @@ class Recorder(Observer):
         self.tape = tape
         self.keep_all = ""  # while set, the reason why nothing is to be replayed
         self._streams: dict[torch.device, int] = {}
+        self._flags: dict[bool, Flags] = {}
         self._saved_since_op: list[tuple[int, Save]] = []  # with the id of each tensor
 
     def start(self) -> None:
@@ -73,7 +75,7 @@ class Recorder(Observer):
         operator = describe(func)
         with no_torch_function():
             if operator.is_view:
-                return func(*args, **kwargs) if kwargs else func(*args)
+                return operator.func(*args, **kwargs) if kwargs else operator.func(*args)
             return self._record(operator, args, kwargs or {})
 
     def _record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -88,9 +90,12 @@ class Recorder(Observer):
         written = []
         if operator.writes or operator.statistics:
             written = [(t, tape.value_of(t)) for t in operator.written(args, kwargs) if is_plain(t)]
+        device = _device_of(tensors, kwargs)
         obstacle = self._obstacle(operator, args, kwargs, tensors)
+        if not obstacle and device is not _CPU and not self._on_usual_stream(device):
+            obstacle = "it was made on a side stream"
         if not obstacle:
-            self._write_recipe(op, args, kwargs, tensors)
+            self._write_recipe(op, args, kwargs, device)
         elif tape.checking:
             self._refresh_checksums(tensors)
         for tensor, old in written:
@@ -98,11 +103,11 @@ class Recorder(Observer):
         if operator.name == "convolution":
             self._release_unread_input(args[0], args[1])
 
-        if tape.checking and tensors:
-            synchronize(tensors[0].device)
+        if tape.checking:
+            synchronize(device)
             start = time.perf_counter()
             result = operator.func(*args, **kwargs)
-            synchronize(tensors[0].device)
+            synchronize(device)
             op.seconds = time.perf_counter() - start
         else:
             result = operator.func(*args, **kwargs)
@@ -123,10 +128,10 @@ class Recorder(Observer):
             return "a custom autograd function made it"
         if not all(map(is_plain, given)):
             return f"an input of {operator.name} is not a dense CPU or CUDA tensor"
+        if kwargs and not _makes_plain_tensor(kwargs):
+            return f"the output of {operator.name} is not a dense CPU or CUDA tensor"
         if operator.condition is not None and not operator.condition(args, kwargs):
             return f"this call of {operator.name} may not repeat itself"
-        if not self._on_usual_stream(_device_of(given, kwargs)):
-            return "it was made on a side stream"
         if operator.in_place:
             old = self.tape.value_of(args[0])
             if old.external or old.run != self.tape.run:
@@ -142,38 +147,43 @@ class Recorder(Observer):
         stream = current_stream(device)
         return self._streams.setdefault(device, stream) == stream
 
-    def _write_recipe(self, op: Op, args: Args, kwargs: Kwargs, tensors: list[Tensor]) -> None:
-        operator, device = op.operator, _device_of(tensors, kwargs)
+    def _write_recipe(self, op: Op, args: Args, kwargs: Kwargs, device: torch.device) -> None:
+        operator = op.operator
         blanks = operator.updated_statistics(args) if operator.statistics else ()
         if operator.overwrites and fills_storage(args[0]):
             blanks = (0,)
         op.func = operator.func
-        op.args = tuple(
-            [
-                Blank(layout_of(item), item.device)
-                if position in blanks and item is not None
-                else self._capture(item, op)
-                for position, item in enumerate(args)
-            ]
-        )
+        if blanks:
+            args = tuple(
+                Blank(layout_of(item), item.device) if at in blanks and item is not None else item
+                for at, item in enumerate(args)
+            )
+        op.args = self._capture(args, op)
         if kwargs:
-            op.kwargs = {name: self._capture(item, op) for name, item in kwargs.items()}
+            op.kwargs = dict(zip(kwargs, self._capture(kwargs.values(), op), strict=True))
         if operator.in_place and not blanks:
             op.target = op.inputs[0]
-        op.cuda = device.type == "cuda"
-        op.flags = current_flags(op.cuda)
+        op.cuda = device is not _CPU and device.type == "cuda"
+        if operator.reads_flags or op.cuda not in self._flags:
+            flags = current_flags(op.cuda)
+            if flags != self._flags.get(op.cuda):
+                self._flags[op.cuda] = flags
+        op.flags = self._flags[op.cuda]  # one shared list, so that a replay compares it only once
         if operator.random:
             op.random = RandomState(kwargs.get("generator") or default_generator(device))
             self.tape.random_states.append(op.random)
 
-    def _capture(self, item: Any, op: Op) -> Any:
-        if isinstance(item, Tensor):
-            view = self.tape.read(item)
-            op.inputs.append(view.value)
-            return view
-        if type(item) is list and item and type(item[0]) is not int:
-            return [self._capture(part, op) for part in item]
-        return item
+    def _capture(self, items: Iterable[Any], op: Op) -> list[Any]:
+        """`items` with a view in place of each tensor."""
+        captured = []
+        for item in items:
+            if isinstance(item, Tensor):
+                item = self.tape.read(item)
+                op.inputs.append(item.value)
+            elif type(item) is list and item and type(item[0]) is not int:
+                item = self._capture(item, op)
+            captured.append(item)
+        return captured
 
     def _refresh_checksums(self, tensors: list[Tensor]) -> None:
         for tensor in filter(is_plain, tensors):
@@ -200,12 +210,12 @@ class Recorder(Observer):
             return
         shortcut = not obstacle and bool(op.operator.statistics) and has_shortcut(op.operator, args)
         for position, tensor in enumerate(results):
-            if is_plain(tensor) and tape.find(tensor) is None:
+            if (not obstacle or is_plain(tensor)) and tape.find(tensor) is None:
                 auxiliary = position and (shortcut or op.operator.name in FUSED)
                 reason = obstacle or ("it is a by-product of its operator" if auxiliary else "")
                 self._adopt(op, args, position, tape.add(tensor), tensor, reason)
         if shortcut:
-            op.func, op.args = normalize_again, (*op.args[:3], *self._capture(results[1:], op))
+            op.func, op.args = normalize_again, op.args[:3] + self._capture(results[1:], op)
 
     def _adopt(
         self, op: Op, args: Args, position: int, value: Value, tensor: Tensor, reason: str
@@ -232,7 +242,7 @@ class Recorder(Observer):
                 held = tensor if tensor.grad_fn is None else tensor.detach()
                 save = Save(tape.backward, held, version(tensor), tape.block)
             else:
-                if not self._on_usual_stream(value.device):
+                if tensor.is_cuda and not self._on_usual_stream(value.device):
                     tape.keep(value, tensor, "it is used on a side stream")
                 tape.use(value, tensor)
                 watcher = witness(tensor)
@@ -272,6 +282,11 @@ def _device_of(tensors: list[Tensor], kwargs: Kwargs) -> torch.device:
         if tensor.is_cuda:
             return tensor.device
     return _CPU
+
+
+def _makes_plain_tensor(kwargs: Kwargs) -> bool:
+    dense = kwargs.get("layout") in (None, torch.strided)
+    return dense and (kwargs.get("device") or _CPU).type in ("cpu", "cuda")
 
 
 def _saved_by_own_relu(tensor: Tensor) -> bool:

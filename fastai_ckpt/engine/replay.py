@@ -9,13 +9,13 @@ __all__ = ["STEPPED", "rebuild", "restore", "stored"]
 from collections.abc import Iterable
 from operator import attrgetter
 
-import torch
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..internals import no_autocast, no_torch_function, tensors_in, version
-from ..meter import running_meter
+from ..internals import no_autocast, no_autograd, no_torch_function, tensors_in, version
+from ..meter import CpuMeter, running_meter
 from .checksum import checksum
+from .settings import current_flags, using_flags
 from .values import Fate, Op, Value, View, copy_of
 
 STEPPED = -1  # stands in for the version of weights that an optimizer has stepped
@@ -67,7 +67,13 @@ def _recipes_for(targets: Iterable[Value]) -> tuple[list[Op], dict[Value, int]]:
     return sorted(recipes, key=attrgetter("index"), reverse=True), reads
 
 
-def _run(op: Op, scratch: dict[Value, Tensor], reads: dict[Value, int], remember: bool) -> None:
+def _run(
+    op: Op,
+    scratch: dict[Value, Tensor],
+    reads: dict[Value, int],
+    remember: bool,
+    meter: CpuMeter | None,
+) -> None:
     bases = {}
     for source in op.inputs:
         bases[source] = scratch[source] if source in scratch else stored(source)
@@ -82,7 +88,7 @@ def _run(op: Op, scratch: dict[Value, Tensor], reads: dict[Value, int], remember
             bases[target] = copy_of(bases[target])
         op.call(bases)
         results = [bases[target]]
-    if meter := running_meter():
+    if meter is not None:
         views = [item for item in op.args[:2] if type(item) is View]
         operands = [value.view(bases[value], layout) for value, layout in views]
         meter.count_op(op.operator.name, operands, results)
@@ -103,9 +109,16 @@ def _run(op: Op, scratch: dict[Value, Tensor], reads: dict[Value, int], remember
 
 def _replay(todo: list[Op], reads: dict[Value, int], remember: bool) -> dict[Value, Tensor]:
     scratch: dict[Value, Tensor] = {}
-    with torch.no_grad(), no_autocast(), no_torch_function():
+    with no_autograd(), no_autocast(), no_torch_function():
+        meter, in_force = running_meter(), None
         while todo:
-            _run(todo.pop(), scratch, reads, remember)
+            op = todo.pop()
+            if op.flags is None or op.flags is in_force or op.flags == current_flags(op.cuda):
+                in_force = op.flags
+                _run(op, scratch, reads, remember, meter)
+            else:
+                with using_flags(op.cuda, op.flags):
+                    _run(op, scratch, reads, remember, meter)
     return scratch
 
 

@@ -6,6 +6,7 @@
 __all__ = ["Flags", "RandomState", "current_flags", "default_generator", "using_flags"]
 
 # %% ../../nbs/source/engine/02_settings.ipynb #5bf871b5
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -24,7 +25,7 @@ def _set_deterministic(enabled: bool) -> None:
 
 _EVERYWHERE: list[Switch] = [
     (torch.get_default_dtype, torch.set_default_dtype),
-    (torch.are_deterministic_algorithms_enabled, _set_deterministic),
+    (switch("deterministic_algorithms")[0], _set_deterministic),
 ]
 _SWITCHES: dict[bool, list[Switch]] = {  # by whether the device is a GPU
     False: [
@@ -48,12 +49,13 @@ _SWITCHES: dict[bool, list[Switch]] = {  # by whether the device is a GPU
         precision_switch("cuda", "conv"),
     ],
 }
+_GETTERS = {cuda: [get for get, _ in switches] for cuda, switches in _SWITCHES.items()}
 
 
 # %% ../../nbs/source/engine/02_settings.ipynb #3ab6f4ee
 def current_flags(cuda: bool) -> Flags:
     """The flags that choose among the kernels of a device."""
-    return [get() for get, _ in _SWITCHES[cuda]]
+    return list(map(operator.call, _GETTERS[cuda]))
 
 
 def _set_flags(cuda: bool, flags: Flags) -> None:

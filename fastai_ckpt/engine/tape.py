@@ -137,7 +137,7 @@ class Tape:
     def follow_script(self, value: Value, tensor: Tensor) -> None:
         """Keep or pack a new value if the script says so."""
         assert self.script is not None
-        if not self.script.has_room([value]):
+        if value.nbytes > self.script.sizes.get(value.index, value.nbytes):
             self.leave_script()
         elif value.recipe is not None:
             fate = self.script.fates.get(value.index)
@@ -236,6 +236,6 @@ def _unpack_later(value: Value) -> None:
         producer.index,
         producer.block,
         func=lambda bits: on_storage(codec.unpack(bits, layout[0]).untyped_storage(), layout),
-        args=(packed,),
+        args=[packed],
         outputs=[(0, weakref.ref(value))],
     )

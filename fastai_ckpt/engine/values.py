@@ -19,7 +19,7 @@ __all__ = [
 # %% ../../nbs/source/engine/03_values.ipynb #dafd0810
 import enum
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,9 +28,9 @@ from torch import Tensor
 
 from ..internals import unobserved, version
 from ..meter import Ledger
-from .operators import Args, Kwargs, Operator
+from .operators import Kwargs, Operator
 from .packing import Codec
-from .settings import Flags, RandomState, current_flags, using_flags
+from .settings import Flags, RandomState
 
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # dtype, offset, size, stride
 
@@ -160,7 +160,7 @@ class Op:
     index: int
     block: str
     func: Callable[..., Any] | None = None  # what to replay, if anything
-    args: Args = ()
+    args: list[Any] = field(default_factory=list)
     kwargs: Kwargs = field(default_factory=dict)
     inputs: list[Value] = field(default_factory=list)
     target: Value | None = None  # the input that it changes in place
@@ -173,21 +173,25 @@ class Op:
     def call(self, bases: dict[Value, Tensor]) -> Any:
         """Run it on `bases`, which holds a tensor for each of its inputs."""
         assert self.func is not None
-        if self.flags is not None and self.flags != current_flags(self.cuda):
-            with using_flags(self.cuda, self.flags):
-                return self.call(bases)
-        args = [_resolve(item, bases) for item in self.args]
-        kwargs = {name: _resolve(item, bases) for name, item in self.kwargs.items()}
+        args, kwargs = _resolve(self.args, bases), self.kwargs
+        if kwargs:
+            kwargs = dict(zip(kwargs, _resolve(kwargs.values(), bases), strict=True))
         if self.random is None:
             return self.func(*args, **kwargs)
         with self.random.revisited():
             return self.func(*args, **kwargs)
 
 
-def _resolve(item: Any, bases: dict[Value, Tensor]) -> Any:
-    kind = type(item)
-    if kind is View:
-        return item.value.view(bases[item.value], item.layout)
-    if kind is list:
-        return [_resolve(part, bases) for part in item]
-    return item.make() if kind is Blank else item
+def _resolve(items: Iterable[Any], bases: dict[Value, Tensor]) -> list[Any]:
+    resolved = []
+    for item in items:
+        kind = type(item)
+        if kind is View:
+            value, layout = item
+            item = value.view(bases[value], layout)
+        elif kind is list:
+            item = _resolve(item, bases)
+        elif kind is Blank:
+            item = item.make()
+        resolved.append(item)
+    return resolved

@@ -25,6 +25,7 @@ from fastai_ckpt.internals import (
 )
 
 from ..devices import is_out_of_memory, synchronize
+from ..engine.settings import current_flags, using_flags
 from ..engine.values import Blank, Op, Value, View, on_storage
 from .progress import Progress
 from .trace import Packing
@@ -140,7 +141,8 @@ def probe_op(op: Op, gauge: Gauge) -> Cost | None:
 
     arguments = _signature([op.args, list(op.kwargs.items()), op.flags])
     try:
-        return _measure((op.func, gauge.device, arguments), prepare, gauge)
+        with using_flags(op.cuda, op.flags or current_flags(op.cuda)):
+            return _measure((op.func, gauge.device, arguments), prepare, gauge)
     except (RuntimeError, IndexError) as error:  # such as a division of integers by zero
         if is_out_of_memory(error):
             raise
