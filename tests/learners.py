@@ -1,0 +1,53 @@
+"""Small real Learners."""
+
+import torch
+from fastai.callback.all import ProgressCallback
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat
+from fastai.metrics import accuracy
+from fastai.torch_core import TensorImage
+
+from tests.helpers import assert_identical, convnet, nbytes, peak_bytes, seed, snapshot
+
+
+def image_loaders(count=24, size=16, bs=8, masks=False, **options):
+    generator = torch.Generator().manual_seed(1)
+    images = torch.randn(count, 3, size, size, generator=generator)
+    labels = torch.randint(3, (count, size, size) if masks else (count,), generator=generator)
+    data = [(TensorImage(image), label) for image, label in zip(images, labels, strict=True)]
+    dls = DataLoaders.from_dsets(data, data[:bs], bs=bs, num_workers=0, device="cpu", **options)
+    dls.c = 3
+    return dls
+
+
+def quiet(learn):
+    learn.logger = lambda _: None
+    return learn.remove_cb(ProgressCallback)
+
+
+def image_learner(*cbs, make=convnet, loaders=None, **options):
+    seed()
+    dls = image_loaders(**(loaders or {}))
+    return quiet(Learner(dls, make(), CrossEntropyLossFlat(), metrics=accuracy, cbs=cbs, **options))
+
+
+def outcome(learn):
+    return [*snapshot(learn.model), *getattr(learn.recorder, "losses", [])]
+
+
+def assert_same_outcome(make_plain, make_ours, workflow):
+    """`workflow` may return more tensors to compare. Return our learner."""
+    results = []
+    for make in (make_plain, make_ours):
+        seed()
+        learn = make()
+        results.append([*(workflow(learn) or []), *outcome(learn)])
+    assert_identical(*results)
+    return learn
+
+
+def true_peak(learn, epochs=1):
+    """All tensor memory of a first fit, as the allocator sees it."""
+    weights = nbytes(learn.model.state_dict().values())
+    return weights + peak_bytes(lambda: learn.fit(epochs))

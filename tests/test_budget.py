@@ -1,0 +1,193 @@
+"""Limits, checked against the allocator's own record."""
+
+import itertools
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import pytest
+import torch
+from fastai.optimizer import SGD, Adam, Lamb, OptimWrapper, ranger
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from fastai_ckpt import (
+    BudgetError,
+    CheckpointError,
+    CheckpointManager,
+    CheckpointModule,
+    CheckpointWarning,
+    GradientCheckpointCallback,
+    MemoryAware,
+    checkpointer,
+)
+from tests.helpers import (
+    Lambda,
+    Residual,
+    assert_identical,
+    assert_trains_alike,
+    convnet,
+    loss_of,
+    mlp,
+    nbytes,
+    peak_bytes,
+    snapshot,
+    step_peak,
+)
+from tests.learners import image_learner, true_peak
+
+LARGE = {"count": 48, "size": 32, "bs": 16}
+OPTIMIZERS = [Adam, SGD, Lamb, ranger, partial(OptimWrapper, opt=torch.optim.AdamW)]
+
+
+def refusal(learn):
+    with pytest.raises(BudgetError) as caught:
+        learn.fit(1)
+    return caught.value
+
+
+@settings(max_examples=12)
+@given(
+    st.integers(2, 6), st.sampled_from([4, 16, 48]), st.sampled_from(OPTIMIZERS), st.floats(0, 1)
+)
+def test_an_accepted_budget_holds_from_the_first_batch(depth, width, opt_func, extra):
+    def learner(budget):
+        callback = GradientCheckpointCallback(budget=budget)
+        make = partial(convnet, depth, width)
+        return image_learner(callback, make=make, opt_func=opt_func, loaders={"size": 24})
+
+    budget = int(refusal(learner("1kB")).min_budget * (1 + extra))
+    assert true_peak(learner(budget)) <= budget
+
+
+@pytest.mark.parametrize("ratio", [0.75, 0.5, 0.35])
+def test_a_ratio_holds_and_is_used(ratio):
+    x = torch.randn(16, 3, 32, 32)
+    ours = step_peak(CheckpointModule(convnet(8), strategy=MemoryAware(ratio=ratio)), x)
+    assert ratio - 0.1 <= ours / step_peak(convnet(8), x) <= ratio
+
+
+def test_an_impossible_budget_changes_nothing_and_both_suggestions_work():
+    def learner(budget, bs=16):
+        return image_learner(GradientCheckpointCallback(budget=budget), loaders=LARGE | {"bs": bs})
+
+    learn = learner("3MB")
+    before = snapshot(learn.model)[:-1]
+    error = refusal(learn)
+    assert_identical(snapshot(learn.model)[:-1], before)
+    assert f"at most {error.max_bs}" in str(error) and 1 < error.max_bs < 16
+    assert true_peak(learner(error.min_budget)) <= error.min_budget
+    assert true_peak(learner("3MB", error.max_bs)) <= 3e6
+    refusal(learner(0.9 * error.min_budget))
+    refusal(learner("3MB", error.max_bs + 3))
+
+
+def test_an_impossible_ratio_names_one_that_works_and_leaves_the_generator():
+    model, x = convnet(3), torch.randn(8, 3, 32, 32)
+    before = snapshot(model)
+    with pytest.raises(BudgetError, match="ratio of at least") as caught:
+        CheckpointModule(model, strategy=MemoryAware(ratio=0.01))(x)
+    assert_identical(snapshot(model), before)
+    ratio = float(str(caught.value).split("at least ")[1].split(",")[0])
+    ours = step_peak(CheckpointModule(model, strategy=MemoryAware(ratio=ratio)), x)
+    assert ours <= ratio * step_peak(convnet(3), x)
+
+
+def test_the_default_takes_the_least_it_can_and_says_so_once():
+    learn = image_learner(GradientCheckpointCallback(), make=partial(convnet, 1))
+    with pytest.warns(CheckpointWarning, match="out of reach") as warned:
+        learn.fit(2)
+    assert len([w for w in warned if w.category is CheckpointWarning]) == 1
+
+
+@pytest.mark.parametrize("budget", [None, "1GB", "50%"])
+def test_a_model_that_fits_replays_nothing_and_soon_records_nothing(budget):
+    model, modes = convnet(), []
+    model[0].register_forward_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
+    wrapped = CheckpointModule(model, strategy=MemoryAware(budget))
+    for _ in range(5):
+        loss_of(wrapped(torch.randn(4, 3, 8, 8))).backward()
+    assert wrapped.plan.table.replay_seconds.sum() == 0 and modes == [1, 1, 1, 0, 0]
+
+
+def test_plans_follow_the_step():
+    model, plans = convnet(), []
+    with CheckpointManager(model, MemoryAware(ratio=0.6)) as manager:
+
+        def step(bs=8, size=32):
+            loss_of(model(torch.randn(bs, 3, size, size))).backward()
+            plans.append(manager.plan)
+
+        step(), step(bs=5), step(size=48)
+        with torch.autocast("cpu", torch.bfloat16):
+            step()
+        model[1][:3].requires_grad_(False)
+        step()
+        model.requires_grad_(True)
+        step()
+    assert len(set(plans)) == 5 and plans[0] is plans[-1]
+
+
+def budgeted_peak(model, batches):
+    """All tensor memory of Adam steps on `batches`, the weights included."""
+
+    def run():
+        optimizer = torch.optim.Adam(model.parameters())
+        for make_batch in batches:
+            loss_of(model(*make_batch())).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return nbytes(model.state_dict().values()) + peak_bytes(run)
+
+
+@pytest.mark.parametrize("lengths", [range(40, 65), [64, 50, 41, 63, 35, 57] * 4])
+def test_text_of_varying_length_reuses_plans(lengths):
+    layer = nn.TransformerEncoderLayer(32, 2, 128, batch_first=True)
+    encoder = nn.Sequential(nn.Embedding(50, 32), nn.TransformerEncoder(layer, 4))
+    model, plans = CheckpointModule(encoder, strategy=MemoryAware("7MB")), set()
+    model.register_forward_hook(lambda *_: plans.add(model.plan))
+    batches = [lambda length=length: [torch.randint(50, (8, length))] for length in lengths]
+    assert budgeted_peak(model, batches) <= 7e6
+    assert len(plans) <= 6 and model.plan.table.dropped_bytes.sum() > 0
+
+
+def test_another_path_each_step_stays_exact_and_within_the_budget():
+    def make():
+        depths = itertools.cycle([3, 3, 3, 3, 12, 5, 12, 12, 8, 3])
+
+        def forward(self, x):
+            for block in self.blocks[: next(depths)]:
+                x = block(x)
+            return x.mean((2, 3))
+
+        return Lambda(forward, blocks=nn.ModuleList(Residual(8) for _ in range(12)))
+
+    def wrap(model):
+        return CheckpointModule(model, strategy=MemoryAware("4MB"))
+
+    assert_trains_alike(make, wrap, lambda model: loss_of(model(torch.randn(8, 8, 32, 32))), 10)
+    assert budgeted_peak(wrap(make()), [lambda: [torch.randn(8, 8, 32, 32)]] * 10) <= 4e6
+
+
+def test_planning_leaves_the_users_profiler_running():
+    model = CheckpointModule(convnet(), strategy=MemoryAware(ratio=0.5))
+    with torch.profiler.profile() as profiler:
+        loss_of(model(torch.randn(8, 3, 32, 32))).backward()
+    calls = {event.key: event.count for event in profiler.key_averages()}
+    assert calls["aten::convolution_backward"] == 13
+
+
+def test_too_many_operators_are_refused_with_a_way_out(monkeypatch):
+    monkeypatch.setattr(checkpointer, "MAX_TRACED_OPS", 10)
+    with pytest.raises(CheckpointError, match=r"at most 10 operators.*Uniform"):
+        CheckpointModule(mlp(8), strategy=MemoryAware())(torch.randn(2, 16))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+def test_under_an_operating_system_limit_plain_training_dies_and_ours_finishes():
+    child = [sys.executable, "-m", "tests.limited_process"]
+    done = subprocess.run(child, capture_output=True, text=True, cwd=Path(__file__).parents[1])
+    assert done.stdout.split() == ["checkpointed:", "finished", "plain:", "died"], done.stderr

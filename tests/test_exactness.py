@@ -1,0 +1,405 @@
+"""Each kind of fault that checkpointing tends to cause, compared with plain training bit for bit."""
+
+import contextlib
+import copy
+import functools
+import gc
+import pickle
+import random
+import weakref
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.optimizer import SGD
+from fastai.torch_core import TensorImage
+from torch import nn
+from torch.nn.utils import parametrizations, parametrize
+from torch.utils.checkpoint import checkpoint
+
+from fastai_ckpt import CheckpointError, CheckpointModule, CheckpointWarning, MemoryAware
+from fastai_ckpt.planning.strategies import HalfOrLeast
+from tests.helpers import (
+    Lambda,
+    assert_identical,
+    assert_nothing_left_on,
+    assert_trains_alike,
+    loss_of,
+    seed,
+    train,
+)
+
+pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
+W = 16
+WRAPS = {
+    "one segment": CheckpointModule,
+    "searched": functools.partial(CheckpointModule, strategy=HalfOrLeast()),
+}
+both_ways = pytest.mark.parametrize("wrap", WRAPS.values(), ids=WRAPS)
+
+
+def net(*middle):
+    return nn.Sequential(nn.Linear(W, W), *middle, nn.Tanh(), nn.Linear(W, W), nn.SiLU())
+
+
+def between(function, **attributes):
+    """`function(self, x)` between two nets."""
+    return lambda: nn.Sequential(net(), Lambda(function, **copy.deepcopy(attributes)), net())
+
+
+def batch():
+    return torch.randn(256, W, requires_grad=True) * 1
+
+
+def plain_step(model):
+    return loss_of(model(batch()))
+
+
+def moving_average(self, x):
+    y = (x - self.norm.running_mean).sin()
+    self.norm.running_mean.data.lerp_(x.detach().mean(0), 0.5)
+    return y
+
+
+def counting(self, x):
+    self.calls += 1
+    return (x * self.calls).sin()
+
+
+def write_through_data_after_save(_, x):
+    y = x.tanh()
+    y.data.clamp_(-0.1, 0.1)
+    return y * 2
+
+
+def assemble(_, x):
+    y = x.new_zeros(x.shape)
+    y[:, ::2] = x[:, :8].sin()
+    y[:, 1::2] += x[:, 8:]
+    return y.t().relu_().t().cos()
+
+
+def without_mkldnn(self, x):
+    with torch.backends.mkldnn.flags(enabled=False):
+        return F.gelu(self.conv(x.view(4, 4, 16, W))).view(-1, W)
+
+
+def frozen_teacher(self, x):
+    with torch.no_grad():
+        target = self.teacher.eval()(x.view(16, 16, W)).view(-1, W)
+    return (x * target).sin()
+
+
+def in_inference_mode(_, x):
+    with torch.inference_mode():
+        scale = F.linear(x, x[:W]).sigmoid()
+    return (x + scale).sin()
+
+
+class NumpyTanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        y = torch.zeros_like(x)
+        np.tanh(x.detach().numpy(), out=y.numpy())
+        ctx.save_for_backward(y)
+        return y
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * (1 - ctx.saved_tensors[0] ** 2)
+
+
+def gradient_inside(_, x):
+    (slope,) = torch.autograd.grad(x.sin().square().sum(), x, create_graph=True)
+    return x * slope
+
+
+MODELS = {
+    "batch norm": lambda: net(nn.BatchNorm1d(W), nn.BatchNorm1d(W, affine=False)),
+    "spectral norm": lambda: net(nn.utils.spectral_norm(nn.Linear(W, W))),
+    "buffer moved through data": between(moving_average, norm=nn.BatchNorm1d(W)),
+    "python counter": between(counting, calls=0),
+    "lazy layer": lambda: net(nn.LazyLinear(W), nn.Dropout()),
+    "dropouts": lambda: net(nn.Dropout(), nn.RReLU(), nn.AlphaDropout(), nn.Dropout(inplace=True)),
+    "own generator": between(
+        lambda self, x: x * torch.rand(x.shape, generator=self.rng), rng=torch.Generator()
+    ),
+    "python random": between(lambda _, x: random.choice([torch.sin, torch.cos, F.relu])(x)),
+    "numpy random": between(lambda _, x: (x * torch.from_numpy(np.random.rand(W) < 0.5)).sin()),
+    "in place on the input": lambda: nn.Sequential(nn.LeakyReLU(inplace=True), net()),
+    "write through data after a save": between(write_through_data_after_save),
+    "slices written in place": between(assemble),
+    "lstm": between(lambda self, x: self.rnn(x.view(8, 32, W))[0].view(-1, W), rnn=nn.LSTM(W, W)),
+    "foreign kernel": between(lambda _, x: NumpyTanh.apply(x)),
+    "sparse": between(lambda _, x: torch.sparse.mm(torch.eye(256).to_sparse(), x)),
+    "conjugate": between(lambda _, x: (torch.complex(x, x.sin()).conj() ** 2).imag.cos()),
+    "long chain": between(lambda _, x: functools.reduce(lambda y, _: y + 0.01, range(1500), x)),
+    "diamonds": between(lambda _, x: functools.reduce(lambda y, _: (y + y.flip(1)) / 2, range(50), x)),
+    "broadcast matmul": between(
+        lambda _, x: (torch.randn(1, 1, 128) @ x.view(2, 128, W)).repeat(1, 128, 1).view(-1, W)
+    ),
+    "singular values": between(lambda _, x: x * torch.linalg.svdvals(x.detach())),
+    "prod": between(lambda _, x: x * (x + 1).prod(1, keepdim=True)),
+    "backend flags": between(without_mkldnn, conv=nn.Conv2d(4, 4, 3, padding=1)),
+    "attention fast path": between(
+        frozen_teacher, teacher=nn.TransformerEncoderLayer(W, 2, 32, batch_first=True)
+    ),
+    "inference mode": between(in_inference_mode),
+    "vmap": between(lambda _, x: torch.vmap(lambda row: row.sin() * row.sum())(x)),
+    "gradient inside": between(gradient_inside),
+    "discarded branch": between(lambda _, x: (x.exp().sin().sum(), x.cos())[1]),
+    "torchscript": lambda: nn.Sequential(net(), torch.jit.script(nn.Linear(W, W))),
+    "compiled function": between(
+        lambda _, x: torch.compile(lambda y: (y * 2).sin(), backend="aot_eager")(x)
+    ),
+    **{
+        f"torch checkpoint, reentrant={reentrant}": between(
+            lambda self, x, how=reentrant: checkpoint(self.inner, x, use_reentrant=how),
+            inner=net(nn.BatchNorm1d(W), nn.Dropout()),
+        )
+        for reentrant in (False, True)
+    },
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", MODELS)
+def test_model(name, wrap):
+    assert_trains_alike(MODELS[name], wrap, plain_step)
+
+
+def gradient_penalty(model):
+    output = model(x := batch())
+    (slope,) = torch.autograd.grad(output.sum(), x, create_graph=True)
+    return loss_of(output) + loss_of(slope)
+
+
+def two_backward_passes(model):
+    output = model(batch())
+    output.sum().backward(retain_graph=True)
+    return loss_of(output)
+
+
+def mode_flipped(model):
+    loss = plain_step(model.train())
+    model.eval()
+    return loss
+
+
+def substitute_weights(model):
+    weights = {name: weight / 2 for name, weight in model.named_parameters()}
+    return loss_of(torch.func.functional_call(model, weights, (batch(),)))
+
+
+def inside(context):
+    def step(model):
+        with context():
+            return loss_of(model(model(batch()).float()))
+
+    return step
+
+
+def output_written_through_data(model):
+    output = model(batch())
+    output.data.clamp_(-0.1, 0.1)
+    return loss_of(output)
+
+
+def tensor_subclass(model):
+    image = batch().as_subclass(TensorImage)
+    image.source = 7
+    output = model(image)
+    assert type(output) is TensorImage and output.source == 7
+    return loss_of(output).as_subclass(torch.Tensor)
+
+
+class Softer(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return (torch.sigmoid if func is torch.tanh else func)(*args, **(kwargs or {}))
+
+
+STEPS = {
+    "gradient penalty": gradient_penalty,
+    "two backward passes": two_backward_passes,
+    "mode flipped": mode_flipped,
+    "substitute weights": substitute_weights,
+    "called twice": inside(contextlib.nullcontext),
+    "autocast": inside(lambda: torch.autocast("cpu", torch.bfloat16)),
+    "parametrization cache": inside(parametrize.cached),
+    "offloading": inside(torch.autograd.graph.save_on_cpu),
+    "torch function mode": inside(Softer),
+    "output written through data": output_written_through_data,
+    "tensor subclass": tensor_subclass,
+    "frozen input": lambda model: loss_of(model(torch.randn(256, W))),
+}
+
+
+@both_ways
+@pytest.mark.parametrize("name", STEPS)
+def test_loop(name, wrap):
+    def make():
+        normed = parametrizations.spectral_norm(nn.Linear(W, W))
+        return nn.Sequential(net(nn.BatchNorm1d(W), nn.Dropout(0.2)), net(normed), nn.Tanh())
+
+    assert_trains_alike(make, wrap, STEPS[name])
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_copies_go_on_checkpointing(duplicate):
+    original = CheckpointModule(net(nn.Dropout()))
+    plain_step(original).backward()
+    twin = duplicate(original)
+    plain_step(twin).backward()
+    assert twin.plan.table.dropped_bytes.sum() > 0
+    assert_trains_alike(net, lambda model: duplicate(CheckpointModule(model)), plain_step)
+
+
+def test_nesting_checkpoints_once():
+    inner = CheckpointModule(net(nn.BatchNorm1d(W)))
+    outer = CheckpointModule(net(inner))
+    plain_step(outer).backward()
+    assert inner.plan is None and outer.plan is not None
+
+
+@both_ways
+def test_hooks_and_custom_operators_run_once_and_auxiliary_losses_count(wrap):
+    def run(wrap):
+        seed()
+        calls, penalties, model = [], [], net(Lambda(lambda _, x: x * counted(x.detach())), net())
+        model[0].register_forward_hook(lambda _, __, output: penalties.append(loss_of(output.sin())))
+        model[2].register_full_backward_hook(lambda *_: calls.append("module"))
+        model[0].weight.register_hook(lambda _: calls.append("weight"))
+        CALLS.clear()
+        seen = train(wrap(model), lambda model: plain_step(model) + penalties.pop())
+        return seen, (calls, len(CALLS))
+
+    (ours, our_counts), (plain, plain_counts) = run(wrap), run(lambda model: model)
+    assert_identical(ours, plain)
+    assert our_counts == plain_counts
+
+
+CALLS = []
+
+
+@torch.library.custom_op("fastai_ckpt_tests::counted", mutates_args=())
+def counted(x: torch.Tensor) -> torch.Tensor:
+    CALLS.append(1)
+    return x * len(CALLS)
+
+
+def test_any_signature():
+    def forward(self, features, *, model, forward, debug=True):
+        return {"y": self.net(torch.cat(features) + model * forward), "debug": debug}
+
+    def step(module):
+        return loss_of(module([batch(), batch()], model=torch.ones(W), forward=2, debug=None)["y"])
+
+    assert_trains_alike(lambda: Lambda(forward, net=net()), CheckpointModule, step)
+
+
+def test_activations_are_dropped_in_training_and_nothing_is_recorded_otherwise():
+    model, storages, modes = net(), [], []
+    model[1].register_forward_hook(lambda _, __, y: storages.append(weakref.ref(y.untyped_storage())))
+    model[1].register_forward_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
+    wrapped = CheckpointModule(model)
+    outputs = [wrapped(batch()), wrapped.eval()(batch())]
+    with torch.no_grad():
+        wrapped.train()(batch())
+    assert [storage() is None for storage in storages[:2]] == [True, False] and outputs
+    assert modes == [1, 0, 0]
+
+
+@pytest.mark.parametrize("steps_before", [0, 3])
+@pytest.mark.parametrize(
+    "make_optimizer", [functools.partial(SGD, lr=0.1), functools.partial(torch.optim.Adam, fused=True)]
+)
+def test_stepping_before_backward_is_refused(make_optimizer, steps_before):
+    model = CheckpointModule(net())
+    optimizer = make_optimizer(list(model.parameters()))
+    for _ in range(steps_before + 1):
+        plain_step(model).backward()
+    loss = plain_step(model)
+    optimizer.step()
+    with pytest.raises(CheckpointError, match=r"stepped by an optimizer|inplace"):
+        loss.backward()
+
+
+def test_stepping_another_model_is_fine():
+    generator, critic = CheckpointModule(net()), net()
+    fake = generator(batch())
+    loss_of(critic(fake.detach())).backward()
+    torch.optim.SGD(critic.parameters(), 0.1).step()
+    loss_of(critic(fake)).backward()
+    assert generator.module[0].weight.grad is not None
+
+
+def clip_unseen(save_first):
+    def forward(_, x):
+        y = x.tanh() if save_first else x * 2
+        np.clip(y.detach().numpy(), -0.1, 0.1, out=y.detach().numpy())
+        return (y + 1).sin()
+
+    return between(forward)()
+
+
+@pytest.mark.parametrize("save_first", [False, True])
+def test_unseen_write_is_refused_on_every_step_until_one_passes(save_first):
+    model = CheckpointModule(clip_unseen(save_first))
+    plain_step(model)  # a forward pass alone verifies nothing
+    for _ in range(2):
+        with pytest.raises(CheckpointError, match="came out differently"):
+            plain_step(model).backward()
+
+
+def test_swapping_the_data_of_a_saved_tensor_is_followed():
+    def forward(_, x):
+        y = x * 2
+        z = y.sin()
+        y.data = y.data.sign()
+        return z + y.cos()
+
+    assert_trains_alike(between(forward), CheckpointModule, plain_step)
+
+
+def test_changed_input_is_refused():
+    x = batch()
+    output = CheckpointModule(nn.Sequential(nn.Tanh(), net()))(x)
+    with pytest.raises(CheckpointError, match="changed in place after the forward pass"):
+        loss_of(x.add_(output)).backward()
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, CheckpointModule])
+def test_overwritten_save_fails_as_in_plain_training(wrap):
+    model = wrap(net(nn.Sigmoid(), nn.Dropout(inplace=True)))
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        plain_step(model).backward()
+
+
+def test_torch_func_is_refused():
+    model = CheckpointModule(between(lambda _, x: torch.func.grad(lambda y: y.sin().sum())(x))())
+    with pytest.raises(CheckpointError, match=r"torch\.func"):
+        plain_step(model)
+    assert_nothing_left_on()
+
+
+def test_failed_batch_is_freed_without_the_collector():
+    def fail(_, x):
+        raise MemoryError
+
+    model, x = CheckpointModule(between(fail)(), strategy=MemoryAware(ratio=0.5)), batch()
+    alive = weakref.ref(x.untyped_storage())
+    gc.disable()
+    try:
+        with contextlib.suppress(MemoryError):
+            model(x)
+        del x
+        assert alive() is None and not gc.isenabled()
+    finally:
+        gc.enable()
+    assert_nothing_left_on()
+
+
+def test_other_saved_tensor_hooks_get_a_warning():
+    with pytest.warns(CheckpointWarning, match="save_on_cpu"), torch.autograd.graph.save_on_cpu():
+        plain_step(CheckpointModule(net()))

@@ -1,0 +1,126 @@
+"""PyTorch's own operator samples, through the recorder and back."""
+
+import itertools
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from fastai_ckpt.engine.checksum import digest
+from fastai_ckpt.engine.operators import FUSED, REPLAYABLE
+from fastai_ckpt.engine.packing import BITS, INT16
+from fastai_ckpt.engine.recorder import Recorder
+from fastai_ckpt.engine.replay import rebuild
+from fastai_ckpt.engine.tape import Tape
+from tests.helpers import assert_identical
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif("not torch.cuda.is_available()"))]
+UNDEFINED = ("empty", "resize", "as_strided", "unpool", "linalg.lstsq", "jiterator", "_to_sparse")
+
+
+def comparable(outputs):
+    tensors = [t for t in tree_leaves(outputs) if torch.is_tensor(t) and t.layout is torch.strided]
+    return [tensor.resolve_conj().resolve_neg() for tensor in tensors]
+
+
+def check(function, operands):
+    """Compare `function` when recorded, and all that it made when replayed. Return what was."""
+
+    def run():
+        torch.manual_seed(0)
+        return function(*tree_map_only(torch.Tensor, torch.clone, operands))
+
+    expected = comparable(run())
+    recorder = Recorder(tape := Tape(None))
+    recorder.start()
+    try:
+        outputs = run()
+    finally:
+        recorder.stop()
+    assert_identical(comparable(outputs), expected)
+    views = [tape.read(tensor) for tensor in comparable(outputs) if tape.find(tensor)]
+    names = {value.recipe.operator.name.removesuffix("_") for value in tape.values if value.recipe}
+    values = [value for value in tape.values if value.recipe and value.checksum is not None]
+    tape.seal({})
+    torch.manual_seed(1)
+    for value in values + [view.value for view in views]:
+        rebuild(value, remember=False)  # which compares checksums with the original
+    return names
+
+
+def samples(device):
+    for info in op_db:
+        supported = info.supported_dtypes(device)
+        dtypes = [dtype for dtype in (torch.float32, torch.bfloat16) if dtype in supported]
+        if any(word in info.name for word in UNDEFINED):
+            continue
+        for dtype in dtypes or supported & {torch.int64}:
+            count = 10 if dtype is torch.float32 else 3
+            for sample in itertools.islice(info.sample_inputs(device, dtype), count):
+                operands = sample.input, sample.args, sample.kwargs
+                yield info.name, lambda x, a, k, op=info.op: op(x, *a, **k), operands
+                if info.inplace_variant and not sample.broadcasts_input:
+                    yield info.name, lambda x, a, k, op=info.inplace_variant: op(x, *a, **k), operands
+
+
+def more_samples(device):
+    x = torch.randn(4, 6, 5, 5, device=device)
+    yield "native_dropout", lambda x: torch.native_dropout(x, 0.5, True), [x]
+    yield "weight_norm", lambda x: torch._weight_norm(x, x[:, :1, :1, :1].contiguous()), [x]
+    yield "random", lambda x: (x * torch.rand(5, device=device), x * torch.randn_like(x)), [x]
+    yield "bernoulli_", lambda x: F.dropout(x, 0.3) + torch.rand_like(x).uniform_(), [x]
+    for layout, dtype in itertools.product(
+        (torch.contiguous_format, torch.channels_last), (torch.float32, torch.bfloat16)
+    ):
+        weight, bias = torch.randn(2, 6, device=device)
+        norm = lambda x, w, b: F.batch_norm(x, w * 0, w * 0 + 1, w, b, training=True)  # noqa: E731
+        yield "batch_norm", norm, [x.to(dtype, memory_format=layout), weight, bias]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_every_replayable_operator_is_replayed_exactly(device):
+    warnings.simplefilter("ignore")
+    replayed, wrong = set(), set()
+    for name, function, operands in itertools.chain(samples(device), more_samples(device)):
+        try:
+            torch.manual_seed(0)
+            first = comparable(function(*tree_map_only(torch.Tensor, torch.clone, operands)))
+            torch.manual_seed(0)
+            again = comparable(function(*tree_map_only(torch.Tensor, torch.clone, operands)))
+            assert_identical(first, again)
+        except (RuntimeError, TypeError, AssertionError):
+            continue  # plain PyTorch rejects this sample, or doesn't repeat itself on it
+        try:
+            replayed |= check(function, operands)
+        except (RuntimeError, AssertionError) as error:
+            wrong.add(f"{name}: {str(error)[:100]}")
+    assert not wrong
+    elsewhere = FUSED if device == "cpu" else {"_scaled_dot_product_flash_attention_for_cpu", *FUSED}
+    assert REPLAYABLE - elsewhere - replayed == set()
+
+
+@given(st.lists(st.booleans(), max_size=70), st.sampled_from([torch.bool, torch.float32, torch.half]))
+def test_bits_survive_packing(flags, dtype):
+    mask = torch.tensor(flags, dtype=dtype)
+    assert torch.equal(BITS.unpack(BITS.pack(mask), dtype).flatten()[: len(flags)], mask)
+
+
+def test_indices_survive_packing():
+    indices = torch.tensor([0, 1, 2**15 - 1])
+    assert torch.equal(INT16.unpack(INT16.pack(indices), torch.int64), indices)
+
+
+@pytest.mark.parametrize("change", [torch.neg, lambda x: x.flip(0), lambda x: x.roll(1021)])
+@pytest.mark.parametrize("count", [10, 2042, 5000])
+def test_the_gpu_digest_notices_changes(change, count):
+    def of(tensor):
+        return digest(tensor.untyped_storage(), tensor.nbytes)
+
+    numbers = torch.randn(count)
+    assert torch.equal(of(numbers), of(numbers.clone()))
+    assert not torch.equal(of(numbers), of(change(numbers)))

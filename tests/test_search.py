@@ -1,0 +1,84 @@
+"""The simulation and the search, on made-up traces."""
+
+import itertools
+import random
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from fastai_ckpt.engine.values import Fate
+from fastai_ckpt.planning import progress
+from fastai_ckpt.planning.progress import Progress
+from fastai_ckpt.planning.search import fastest, leanest
+from fastai_ckpt.planning.simulate import Simulation
+from fastai_ckpt.planning.trace import Activation, Moment, Recipe, Trace
+
+FATES = [Fate.KEEP, Fate.HOLD, Fate.REDO]
+
+
+def made_up(count, seed):
+    """A chain with some skip connections, in which most outputs are saved."""
+    rng = random.Random(seed)
+    activations = [Activation(rng.choice([1, 2, 4, 8]) * 100, at, at) for at in range(count)]
+    recipes = []
+    for at, activation in enumerate(activations):
+        inputs = sorted({at - 1, at - rng.choice([1, 1, 2, 3])} & set(range(max(at - 3, 0), at)))
+        recipes.append(Recipe([at], inputs, seconds=rng.choice([1, 2, 5, 20])))
+        for source in inputs:
+            activations[source].held_until = at
+        if rng.random() < 0.8:
+            activation.saved_at = [2 * count - at]
+    moments = [Moment(burst=rng.choice([0, 100]), node_end=at) for at in range(2 * count + 1)]
+    return Trace(activations, recipes, moments, count)
+
+
+@given(st.integers(2, 30), st.integers(0, 1000))
+def test_changing_fates_one_by_one_equals_simulating_afresh(count, seed):
+    trace, rng = made_up(count, seed), random.Random(seed)
+    simulation = Simulation(trace)
+    for _ in range(30):
+        change = simulation.change(rng.randrange(count), rng.choice(FATES), rng.choice([2, 100]))
+        if change and rng.random() < 0.3:
+            simulation.revert(change)
+    afresh = Simulation(trace, dict(enumerate(simulation.fates)))
+    assert (simulation.profile.tolist(), simulation.seconds) == (afresh.profile.tolist(), afresh.seconds)
+
+
+@settings(max_examples=25)
+@given(st.integers(5, 25), st.integers(0, 1000), st.floats(0, 1))
+def test_any_limit_from_the_leanest_peak_up_is_met(count, seed, share):
+    trace = made_up(count, seed)
+    lean, plain = leanest(trace, Progress()).peak, Simulation(trace).peak
+    limit = lean + int(share * (plain - lean))
+    assert fastest(trace, limit, Progress()).peak <= limit
+    assert fastest(trace, plain, Progress()).seconds == 0
+
+
+def test_search_finds_the_brute_force_optimum_on_small_graphs():
+    found, best = [], []
+    for seed in range(25):
+        trace = made_up(7, seed)
+        plans = [Simulation(trace, dict(enumerate(f))) for f in itertools.product(FATES, repeat=7)]
+        for limit in sorted({plan.peak for plan in plans if plan.peak < Simulation(trace).peak}):
+            ours = fastest(trace, limit, Progress())
+            found.append(ours.seconds if ours.peak <= limit else None)
+            best.append(min(plan.seconds for plan in plans if plan.peak <= limit))
+    optimal = sum(ours == optimum for ours, optimum in zip(found, best, strict=True))
+    assert len(best) > 50 and optimal >= 0.95 * len(best)
+
+
+def test_ten_times_the_depth_takes_under_twenty_times_the_work():
+    def work(count):
+        trace = made_up(count, 0)
+        return fastest(trace, Simulation(trace).peak // 3, Progress()).work
+
+    assert work(1200) < 20 * work(120)
+
+
+def test_long_planning_shows_progress(monkeypatch, capsys):
+    trace = made_up(20, 0)
+    fastest(trace, 3000, Progress())
+    assert not capsys.readouterr().err
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    fastest(trace, 3000, Progress())
+    assert "planning" in capsys.readouterr().err
