@@ -164,6 +164,7 @@ class Step:
             self._entry
         )
         self.recording = wanted or observed
+        self._whole_model = observed or optimizing is not None
         self.tape = Tape(
             self._entry and self._entry.script,
             undoable=searching or observed,
@@ -195,6 +196,8 @@ class Step:
                 "see the tensors of a model that fastai_ckpt checkpoints. Use one or the other."
             )
         tape = self.tape
+        if self._entry is None:
+            self.planner.make_room(self.device)
         with no_torch_function():
             for tensor in filter(is_plain, self._call.inputs):
                 tape.inputs.append(tape.value_of(tensor))
@@ -216,6 +219,8 @@ class Step:
         block = self.walk.enter(module)
         if block is not None:
             self.tape.block = block.name
+            for value in () if block.number else self.tape.values:  # our guess may have been wrong
+                value.block = block.name
         elif id(module) not in self._inner:
             return
         if block is None or (block.number and self.checkpointer.keeps(block, self.structure)):
@@ -261,6 +266,11 @@ class Step:
         with no_torch_function():
             tape.close()
             fates = {}
+            if self._whole_model and self._is_one_run():
+                self.planner.warn_once(
+                    f"{self.checkpointer.strategy!r} saves no memory here: it makes the whole model "
+                    "one run, which the backward pass rebuilds at once. Keep more checkpoints."
+                )
             if next_sequence_nr() > tape.first_node:  # or there will be no backward pass
                 blocks = [block.name for block in self.walk.blocks]
                 script = self.planner.settle(self._call, tape, self._roots(outputs), blocks)
@@ -269,6 +279,12 @@ class Step:
             if self.checkpointer.on_step is not None:
                 self.checkpointer.on_step(self)
             tape.seal(fates)
+
+    def _is_one_run(self) -> bool:
+        cuts = self.tape.run - (self.tape.block == "loss")
+        return not cuts and not isinstance(
+            self.checkpointer.strategy, MemoryAware | NoCheckpointing
+        )
 
     def survey(self, outputs: object) -> Forecast:
         """Instead of `finish`: measure the whole step, then take its forward pass back."""

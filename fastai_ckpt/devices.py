@@ -8,13 +8,16 @@ __all__ = [
     "find_tensors",
     "free_memory",
     "is_out_of_memory",
+    "set_eager_release",
     "synchronize",
     "to_bytes",
     "total_memory",
 ]
 
 # %% ../nbs/source/03_devices.ipynb #4eef6b71
+import ctypes
 import dataclasses
+import platform
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -26,6 +29,8 @@ from torch import Tensor
 from .internals import no_torch_function
 from .sizes import Share
 
+_M_MMAP_THRESHOLD = -3  # an option of glibc's mallopt
+_releasing_eagerly = False
 _CGROUP_FILES = (
     ("memory.max", "memory.current"),
     ("memory/memory.limit_in_bytes", "memory/memory.usage_in_bytes"),
@@ -38,9 +43,11 @@ def _host_limits() -> list[tuple[int, int]]:
     machine, process = psutil.virtual_memory(), psutil.Process()
     limits = [(machine.total, machine.available)]
     if sys.platform == "linux":
-        address_space, _ = process.rlimit(psutil.RLIMIT_AS)
-        if address_space != psutil.RLIM_INFINITY:
-            limits.append((address_space, address_space - process.memory_info().vms))
+        usage = process.memory_info()
+        for kind, used in ((psutil.RLIMIT_AS, usage.vms), (psutil.RLIMIT_DATA, usage.data)):
+            limit, _ = process.rlimit(kind)
+            if limit != psutil.RLIM_INFINITY:
+                limits.append((limit, limit - used))
         for names in _CGROUP_FILES:
             try:
                 limit, used = (int(Path("/sys/fs/cgroup", name).read_text()) for name in names)
@@ -76,6 +83,18 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(
         error
     )
+
+
+def set_eager_release(eager: bool) -> None:
+    """Make glibc give each large tensor back to the system as it dies, or stop doing so.
+
+    By default freed tensors leave holes in its heap, and the process grows to several times its
+    tensor memory. Mapping each one afresh prevents that, but is slower.
+    """
+    global _releasing_eagerly
+    if eager != _releasing_eagerly and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 2**17 if eager else 2**25)
+        _releasing_eagerly = eager
 
 
 def synchronize(device: torch.device) -> None:

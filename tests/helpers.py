@@ -1,5 +1,6 @@
 """Small models, and ways to compare them with plain training that don't rely on fastai_ckpt."""
 
+import gc
 import itertools
 import random
 
@@ -93,6 +94,7 @@ def assert_trains_alike(make, wrap, step, steps=3):
 
 def peak_bytes(work):
     """The allocator's true peak during `work`, above what it held before."""
+    gc.collect()  # or what an earlier profile allocated could be freed during this one
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         work()
     events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]

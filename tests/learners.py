@@ -2,7 +2,7 @@
 
 import torch
 from fastai.callback.all import ProgressCallback
-from fastai.data.core import DataLoaders
+from fastai.data.core import Datasets
 from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
@@ -15,9 +15,10 @@ def image_loaders(count=24, size=16, bs=8, masks=False, **options):
     generator = torch.Generator().manual_seed(1)
     images = torch.randn(count, 3, size, size, generator=generator)
     labels = torch.randint(3, (count, size, size) if masks else (count,), generator=generator)
-    data = [(TensorImage(image), label) for image, label in zip(images, labels, strict=True)]
-    dls = DataLoaders.from_dsets(data, data[:bs], bs=bs, num_workers=0, device="cpu", **options)
-    dls.c = 3
+    getters = [[list(map(TensorImage, images)).__getitem__], [list(labels).__getitem__]]
+    data = Datasets(range(count), getters, splits=[list(range(count)), list(range(bs))])
+    dls = data.dataloaders(bs=bs, num_workers=0, device="cpu", **options)
+    dls.c, dls.train_ds.loss_func = 3, CrossEntropyLossFlat(axis=1)
     return dls
 
 

@@ -352,14 +352,15 @@ def test_unseen_write_is_refused_on_every_step_until_one_passes(save_first):
             plain_step(model).backward()
 
 
-def test_swapping_the_data_of_a_saved_tensor_is_followed():
+def test_swapping_the_data_of_a_saved_tensor_is_refused():
     def forward(_, x):
         y = x * 2
         z = y.sin()
         y.data = y.data.sign()
         return z + y.cos()
 
-    assert_trains_alike(between(forward), CheckpointModule, plain_step)
+    with pytest.raises(CheckpointError, match="given other memory"):
+        plain_step(CheckpointModule(between(forward)()))
 
 
 def test_changed_input_is_refused():

@@ -23,6 +23,12 @@ DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif("not torch.cuda.
 UNDEFINED = ("empty", "resize", "as_strided", "unpool", "linalg.lstsq", "jiterator", "_to_sparse")
 
 
+def reseed(seed):
+    """What `torch.manual_seed` does here, a hundred times faster."""
+    for generator in (torch.default_generator, *torch.cuda.default_generators):
+        generator.manual_seed(seed)
+
+
 def comparable(outputs):
     tensors = [t for t in tree_leaves(outputs) if torch.is_tensor(t) and t.layout is torch.strided]
     return [tensor.resolve_conj().resolve_neg() for tensor in tensors]
@@ -32,7 +38,7 @@ def check(function, operands):
     """Compare `function` when recorded, and all that it made when replayed. Return what was."""
 
     def run():
-        torch.manual_seed(0)
+        reseed(0)
         return function(*tree_map_only(torch.Tensor, torch.clone, operands))
 
     expected = comparable(run())
@@ -47,7 +53,7 @@ def check(function, operands):
     names = {value.recipe.operator.name.removesuffix("_") for value in tape.values if value.recipe}
     values = [value for value in tape.values if value.recipe and value.checksum is not None]
     tape.seal({})
-    torch.manual_seed(1)
+    reseed(1)
     for value in values + [view.value for view in views]:
         rebuild(value, remember=False)  # which compares checksums with the original
     return names
@@ -88,9 +94,9 @@ def test_every_replayable_operator_is_replayed_exactly(device):
     replayed, wrong = set(), set()
     for name, function, operands in itertools.chain(samples(device), more_samples(device)):
         try:
-            torch.manual_seed(0)
+            reseed(0)
             first = comparable(function(*tree_map_only(torch.Tensor, torch.clone, operands)))
-            torch.manual_seed(0)
+            reseed(0)
             again = comparable(function(*tree_map_only(torch.Tensor, torch.clone, operands)))
             assert_identical(first, again)
         except (RuntimeError, TypeError, AssertionError):

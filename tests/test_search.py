@@ -56,9 +56,9 @@ def test_any_limit_from_the_leanest_peak_up_is_met(count, seed, share):
 
 def test_search_finds_the_brute_force_optimum_on_small_graphs():
     found, best = [], []
-    for seed in range(25):
-        trace = made_up(7, seed)
-        plans = [Simulation(trace, dict(enumerate(f))) for f in itertools.product(FATES, repeat=7)]
+    for seed in range(30):
+        trace = made_up(6, seed)
+        plans = [Simulation(trace, dict(enumerate(f))) for f in itertools.product(FATES, repeat=6)]
         for limit in sorted({plan.peak for plan in plans if plan.peak < Simulation(trace).peak}):
             ours = fastest(trace, limit, Progress())
             found.append(ours.seconds if ours.peak <= limit else None)

@@ -40,6 +40,7 @@ from fastai_ckpt.internals import (
 )
 
 from ..devices import synchronize
+from ..errors import CheckpointError
 from .checksum import checksum
 from .saves import Handle, Save, unpack
 from .settings import Flags, RandomState, current_flags, default_generator
@@ -57,6 +58,7 @@ class Recorder(Observer):
         self.keep_all = ""  # while set, the reason why nothing is to be replayed
         self._streams: dict[torch.device, int] = {}
         self._flags: dict[bool, Flags] = {}
+        self._saved_inputs: dict[int, tuple[weakref.ref[Tensor], Save]] = {}
         self._saved_since_op: list[tuple[int, Save]] = []  # with the id of each tensor
 
     def start(self) -> None:
@@ -67,7 +69,7 @@ class Recorder(Observer):
         if active_pack_hook() == self._pack:
             pop_saved_hooks()
         super().stop()
-        self._saved_since_op = []
+        self._saved_since_op, self._saved_inputs = [], {}
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -96,8 +98,8 @@ class Recorder(Observer):
             obstacle = "it was made on a side stream"
         if not obstacle:
             self._write_recipe(op, args, kwargs, device)
-        elif tape.checking:
-            self._refresh_checksums(tensors)
+        if tape.checking:
+            self._check_inputs(tensors, refresh=bool(obstacle))
         for tensor, old in written:
             tape.before_write(old, tensor)
         if operator.name == "convolution":
@@ -185,9 +187,18 @@ class Recorder(Observer):
             captured.append(item)
         return captured
 
-    def _refresh_checksums(self, tensors: list[Tensor]) -> None:
+    def _check_inputs(self, tensors: list[Tensor], *, refresh: bool) -> None:
+        """On a plan's first step, look for changes that were made behind our back."""
         for tensor in filter(is_plain, tensors):
-            if (value := self.tape.find(tensor)) is not None and value.recipe is not None:
+            value = self.tape.find(tensor)
+            saved, save = self._saved_inputs.get(id(tensor), (None, None))
+            if saved and saved() is tensor and save and save.value not in (None, value):
+                raise CheckpointError(
+                    f"A tensor that {save.block!r} saved for the backward pass was given other "
+                    "memory with `tensor.data = ...`. Write into it with tensor.data.copy_(...), "
+                    "which checkpointing can follow."
+                )
+            if refresh and value is not None and value.recipe is not None:
                 value.checksum = checksum(tensor, value.nbytes)
 
     def _note_outputs(
@@ -250,7 +261,10 @@ class Recorder(Observer):
                     tape.backward, watcher, version(watcher), tape.block, layout_of(tensor), value
                 )
                 if value.codec is not None and value.codec.signs_only:
-                    save.signs_only = _saved_by_own_relu(tensor)
+                    relu = type(tensor.grad_fn).__name__ == "ReluBackward0"
+                    save.signs_only = relu and _saved_by_its_maker(tensor)
+                if tape.checking and not _saved_by_its_maker(tensor):
+                    self._saved_inputs[id(tensor)] = weakref.ref(tensor), save
                 value.saves.append(save)
                 tape.saves.append(save)
         self._saved_since_op.append((id(tensor), save))
@@ -289,7 +303,6 @@ def _makes_plain_tensor(kwargs: Kwargs) -> bool:
     return dense and (kwargs.get("device") or _CPU).type in ("cpu", "cuda")
 
 
-def _saved_by_own_relu(tensor: Tensor) -> bool:
-    """Whether the node that is saving `tensor`, which is the newest one, is the ReLU that made it."""
-    node = tensor.grad_fn
-    return type(node).__name__ == "ReluBackward0" and sequence_nr(node) == next_sequence_nr() - 1
+def _saved_by_its_maker(tensor: Tensor) -> bool:
+    """Whether the node that is saving `tensor`, which is the newest one, also made it."""
+    return tensor.grad_fn is not None and sequence_nr(tensor.grad_fn) == next_sequence_nr() - 1

@@ -25,7 +25,7 @@ _MARGIN = 1.01  # on every predicted peak
 _FRAGMENTATION = 1.1  # a GPU's allocator can't use every byte that it reserves
 _OF_FREE_MEMORY = 0.85
 _LOSS_COPIES = 4  # of the model's output, for a loss that we can't see
-_LOADING_COPIES = 3  # of the batch, while the next is collated and transformed
+_LOADING_COPIES = 2  # of the batch, while the next is collated and transformed
 _RESCALING = 1.03  # another batch size may get other kernels and another plan
 
 

@@ -6,6 +6,7 @@
 __all__ = ["MAX_TRACED_OPS", "Call", "Planner"]
 
 # %% ../../nbs/source/planning/14_planner.ipynb #9ef76ba9
+import dataclasses
 import math
 import warnings
 from collections import defaultdict
@@ -14,7 +15,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ..devices import bytes_of
+from ..devices import bytes_of, free_memory, set_eager_release, to_bytes
 from ..engine.script import Script
 from ..engine.tape import Tape
 from ..errors import CheckpointWarning
@@ -30,8 +31,10 @@ from .strategies import MemoryAware, NoCheckpointing, Strategy
 from .tracing import trace_step
 
 MAX_TRACED_OPS = 50_000
+_BATCHES_IN_A_LEARNER = 2.25  # this one, its bytes before they became floats, and the last one
 _HEADROOM = 1.5  # in memory, for a plan whose inputs have been getting longer
 _ROOMY = 4  # how many plain steps must fit a budget for recording to stop
+_HEAP_GROWTH = 8  # how many times its tensors a process may take, left to the C allocator
 _STEADY = 3  # and how many steps must have taken the same path by then
 
 
@@ -50,9 +53,11 @@ class Call:
 
     def footprint(self) -> Footprint:
         """What training holds besides activations."""
-        return measure_footprint(
+        footprint = measure_footprint(
             self.model, self.inputs, self.device, self.optimizing, self.allocated
         )
+        copies = _BATCHES_IN_A_LEARNER if self.includes_loss else 1
+        return dataclasses.replace(footprint, batch=math.ceil(footprint.batch * copies))
 
     def forecast(self, tape: Tape, outputs: list[Tensor], progress: Progress) -> Forecast:
         """Measure the step whose forward pass is on `tape`."""
@@ -89,6 +94,13 @@ class Planner:
         if self._path_changed and isinstance(self.strategy, MemoryAware):
             return None  # keeping tensors for the wrong path would only cost memory
         return next(iter(self._cache.serving(situation)), None)
+
+    def make_room(self, device: torch.device) -> None:
+        """Before a step is traced: if a CPU budget is near the system's limit, waste no memory."""
+        strategy = self.strategy
+        if device.type == "cpu" and isinstance(strategy, MemoryAware) and strategy.ratio is None:
+            budget = math.inf if strategy.budget is None else to_bytes(strategy.budget, device)
+            set_eager_release(budget * _HEAP_GROWTH > free_memory(device))
 
     def needs_recording(self, entry: Entry | None) -> bool:
         """Whether a step could need checkpointing. If not, it may run at full speed."""
@@ -162,6 +174,8 @@ class Planner:
         peak = forecast.peak(simulation)
         plan = Plan(strategy, blocks, tally, forecast.footprint, peak, forecast.plain_peak, budget)
         roomy = budget is not None and _ROOMY * simulation.peak <= forecast.allowance(budget)
+        if call.device.type == "cpu" and peak * _HEAP_GROWTH < free_memory(call.device):
+            set_eager_release(False)
         # Attention grows with the square of the length.
         stretch = math.sqrt(headroom)
         return Entry(call.situation, script, plan, stretch, roomy and not simulation.seconds)

@@ -21,7 +21,7 @@ from .progress import Progress
 from .rehearsal import Rehearsed, rehearse
 from .trace import Activation, Moment, Packing, Recipe, Trace
 
-_SCRATCH = 16_384  # bytes: scalars, and a generator's state while a random operator is replayed
+_SCALARS = 64  # bytes, for the loss and its like
 
 
 # %% ../../nbs/source/planning/06_tracing.ipynb #c32978e1
@@ -163,7 +163,7 @@ class _Builder:
         # this step's. The originals are the copies that `undo` needs.
         originals = bytes_of(original for _, original in (tape.originals or {}).values())
         for at, moment in enumerate(trace.moments):
-            moment.overhead += _SCRATCH + (trace.survivor_bytes + originals) * (at < trace.turn)
+            moment.overhead += _SCALARS + (trace.survivor_bytes + originals) * (at < trace.turn)
 
     def _add_survivor(self, value: Value, activation: Activation) -> None:
         self.trace.survivor_bytes += activation.nbytes

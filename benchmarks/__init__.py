@@ -1,0 +1,1 @@
+"""Memory and time beside plain training and PyTorch's own checkpointing."""

@@ -1,0 +1,189 @@
+"""Strategies, blocks and sizes."""
+
+import dataclasses
+import math
+import warnings
+from fractions import Fraction
+
+import pytest
+import torch
+import torchvision
+from fastai.vision.models.xresnet import xresnet18, xresnet50
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from fastai_ckpt import (
+    CheckpointManager,
+    CheckpointModule,
+    CheckpointWarning,
+    Custom,
+    GradientCheckpointCallback,
+    Logarithmic,
+    MemoryAware,
+    NoCheckpointing,
+    Segments,
+    Uniform,
+    cnn_learner,
+    create_body,
+    layer_config,
+)
+from fastai_ckpt.planning.blocks import Block
+from fastai_ckpt.sizes import format_size, parse_size
+from tests.helpers import Lambda, Residual, assert_trains_alike, convnet, loss_of, mlp, step_peak
+
+models = torchvision.models
+
+
+def checkpoints(model, strategy):
+    manager = CheckpointManager(model, strategy)
+    return [number for number in range(len(manager.blocks)) if manager.should_checkpoint(number)]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "expected"),
+    [
+        (NoCheckpointing(), list(range(10))),
+        (Segments(1), [0, 1, 9]),
+        (Segments(3), [0, 1, 4, 7, 9]),
+        (Segments(99), list(range(10))),
+        (Uniform(4), [0, 4, 8]),
+        (Logarithmic(), [1, 2, 4, 8]),
+        (Custom([False, True, True]), [1, 2]),
+        (Custom(["1.[25]", "2"]), [3, 6, 9]),
+        (Custom("1"), [1]),
+    ],
+    ids=repr,
+)
+def test_each_strategy_keeps_what_it_says_and_trains_exactly(strategy, expected):
+    assert checkpoints(convnet(8), strategy) == expected
+    with CheckpointManager(model := convnet(8), strategy) as manager:
+        output = model(torch.randn(2, 3, 8, 8))
+        live = [number for number in range(1, 10) if manager.get_checkpoint(number) is not None]
+    assert output.requires_grad and live == [number for number in expected if number]
+    assert_trains_alike(
+        lambda: convnet(8),
+        lambda model: CheckpointModule(model, strategy=strategy),
+        lambda model: loss_of(model(torch.randn(2, 3, 8, 8))),
+    )
+
+
+@pytest.mark.parametrize("base", [1.01, 1.1, 1.5, 2, 2.5, 3, 10])
+def test_logarithmic_has_no_rounding_slips(base):
+    powers = {math.floor(Fraction(str(base)) ** k) for k in range(800 if base < 2 else 12)}
+    kept = {n for n in range(1100) if Logarithmic(base).keeps(Block("", n), None)}
+    assert kept == {power for power in powers if power < 1100}
+
+
+def test_strategies_are_immutable_values():
+    assert len({Uniform(2), Uniform(2), Custom([True]), Custom((True,)), MemoryAware("1GB")}) == 3
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        Segments(2).n = 3
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Segments(0), "1 or more, not 0"),
+        (lambda: Uniform(0.5), "interval .* not 0.5"),
+        (lambda: Logarithmic(1), "above 1, not 1"),
+        (lambda: Custom([1, 2]), r"booleans .* not \[1, 2\]"),
+        (lambda: MemoryAware(ratio=1.5), r"\(0, 1\].* not 1.5"),
+        (lambda: MemoryAware("1GB", ratio=0.5), "not both"),
+        (lambda: CheckpointModule(mlp(), -1), "num_segments .* not -1"),
+        (lambda: CheckpointModule(mlp(), 2.5), "num_segments .* not 2.5"),
+        (lambda: CheckpointModule(mlp(), 2, strategy=Uniform(2)), "not both"),
+        (lambda: CheckpointModule(nn.Linear(2, 2), 2), "Linear into 2 segments"),
+        (lambda: CheckpointModule(mlp(), strategy=Custom([True] * 5)), "5 entries.* 4 blocks"),
+        (lambda: CheckpointManager(models.resnet18(), Custom("layer2.7")), r"nearest .*'layer2\.1'"),
+        (lambda: GradientCheckpointCallback("uniform"), "Uniform.* not 'uniform'"),
+        (lambda: GradientCheckpointCallback(Uniform(2), budget="1GB"), "only one"),
+        (lambda: cnn_learner(None, models.resnet18, checkpoint_segments=0), "checkpoint_segments"),
+        (lambda: create_body(models.resnet18, checkpoint_segments=True), "not True"),
+        (lambda: layer_config("resnet1800"), "Unknown architecture 'resnet1800'.*resnet18"),
+    ],
+)
+def test_bad_arguments_fail_at_once(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call()
+
+
+def test_a_strategy_that_saves_nothing_warns_once_and_says_why():
+    model = CheckpointModule(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), strategy=Uniform(1))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        for rows in (2, 2, 9):
+            model(torch.randn(rows, 4))
+    assert [warning.category for warning in caught] == [CheckpointWarning]
+    assert "longer runs" in str(caught[0].message)
+
+
+def test_a_single_run_over_a_whole_model_warns():
+    with pytest.warns(CheckpointWarning, match="one run"), CheckpointManager(model := mlp(), Uniform(9)):
+        model(torch.randn(2, 16))
+
+
+@pytest.mark.parametrize(
+    ("arch", "expected"),
+    [
+        (models.resnet18, [2, 2, 2, 2]),
+        (models.resnet152, [3, 8, 36, 3]),
+        (models.resnext50_32x4d, [3, 4, 6, 3]),
+        (models.wide_resnet101_2, [3, 4, 23, 3]),
+        (xresnet18, [2, 2, 2, 2]),
+        (xresnet50, [3, 4, 6, 3]),
+        (models.swin_t, [2, 2, 6, 2]),
+        (models.vit_b_16, [12]),
+        ("convnext_tiny.fb_in1k", [3, 3, 9, 3]),
+    ],
+)
+def test_layer_config(arch, expected):
+    before = torch.get_rng_state()
+    assert layer_config(arch) == expected
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_blocks_of_a_hand_written_forward_are_numbered_as_they_run():
+    def forward(self, x):
+        return self.head(self.b(self.a(self.c(self.stem(x)))))
+
+    blocks = {name: Residual(4) for name in "abc"}
+    model = Lambda(forward, head=nn.Conv2d(4, 1, 1), **blocks, stem=nn.Conv2d(3, 4, 1))
+    with CheckpointManager(model, Uniform(2)) as manager:
+        output = model(torch.randn(2, 3, 4, 4))
+        assert manager.blocks == ["stem", "c", "a", "b", "head"] and output.requires_grad
+        assert [manager.get_checkpoint(name) is not None for name in "cab"] == [False, True, False]
+
+
+def test_resnet50_in_four_segments_needs_at_most_two_fifths():
+    x = torch.randn(8, 3, 224, 224)
+    plain, ours = (
+        create_body(models.resnet50, pretrained=False, checkpoint_segments=n) for n in (None, 4)
+    )
+    assert step_peak(ours, x) <= 0.4 * step_peak(plain, x)
+
+
+@pytest.mark.parametrize("text", ["6GB", "6 gb", "6G", " 6000 MB ", "6e9", 6e9, "6,000,000,000", "0.006TB"])
+def test_sizes_as_people_type_them(text):
+    assert parse_size(text) == 6_000_000_000
+
+
+def test_binary_sizes_and_shares():
+    assert parse_size("5.5 GiB") == parse_size("5632Mi") == 5.5 * 2**30
+    assert parse_size("80 %").fraction == 0.8
+
+
+@pytest.mark.parametrize("text", [6, "6", 0.5, "1,500MB", "1,5 GB"])
+def test_ambiguous_sizes(text):
+    with pytest.raises(ValueError, match="ambiguous"):
+        MemoryAware(text)
+
+
+@pytest.mark.parametrize("text", ["", "six", "-1GB", 0, "120%", "6 GHz", True, math.nan, "1e999"])
+def test_impossible_sizes(text):
+    with pytest.raises(ValueError, match="budget must be"):
+        MemoryAware(text)
+
+
+@given(st.integers(1, 10**13))
+def test_a_size_rounded_up_reads_back_as_enough(nbytes):
+    assert nbytes <= parse_size(format_size(nbytes, round_up=True)) <= 1.011 * nbytes
