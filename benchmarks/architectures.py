@@ -54,15 +54,19 @@ def vgg(small: bool = False) -> Workload:
 
 def xresnet(small: bool = False) -> Workload:
     """fastai's xresnet34."""
-    model, size = xresnet34(), 96 if small else 160
-    return Workload(model, torch.randn(8, 3, size, size), [*model[:3], *_of_class(model, "ResBlock")])
+    model, size = xresnet34(pretrained=False), 96 if small else 160
+    return Workload(
+        model, torch.randn(8, 3, size, size), [*list(model)[:3], *_of_class(model, "ResBlock")]
+    )
 
 
 def unet(small: bool = False, self_attention: bool = False) -> Workload:
     """fastai's U-Net on a ResNet-34."""
     size = 96 if small else 128
     arch = torchvision.models.resnet18 if small else torchvision.models.resnet34
-    model = create_unet_model(arch, 4, (size, size), pretrained=False, self_attention=self_attention)
+    model = create_unet_model(
+        arch, 4, (size, size), pretrained=False, self_attention=self_attention
+    )
     blocks = _of_class(model, "BasicBlock", "UnetBlock", "ResBlock")
     return Workload(model.train(), torch.randn(4, 3, size, size), blocks)
 
@@ -78,7 +82,9 @@ def distilbert(small: bool = False) -> Workload:
 
 def gpt2(small: bool = False) -> Workload:
     """A six-layer GPT-2, with a small vocabulary."""
-    config = transformers.GPT2Config(vocab_size=500, n_layer=6, n_embd=96 if small else 384, use_cache=False)
+    config = transformers.GPT2Config(
+        vocab_size=500, n_layer=6, n_embd=96 if small else 384, use_cache=False
+    )
     config.bos_token_id = config.eos_token_id = 0
     model = transformers.GPT2LMHeadModel(config).train()
     batch = torch.randint(1, 500, (4, 64 if small else 256))
@@ -88,9 +94,13 @@ def gpt2(small: bool = False) -> Workload:
 ARCHITECTURES: dict[str, Callable[..., Workload]] = {
     "densenet121": partial(_timm, "densenet121", "DenseLayer", size=128),
     "vgg11_bn": vgg,
-    "efficientnet_b0": partial(_timm, "efficientnet_b0", "DepthwiseSeparableConv", "InvertedResidual", size=160),
+    "efficientnet_b0": partial(
+        _timm, "efficientnet_b0", "DepthwiseSeparableConv", "InvertedResidual", size=160
+    ),
     "convnext_nano": partial(_timm, "convnext_nano", "ConvNeXtBlock", size=160),
-    "mobilenetv3_large": partial(_timm, "mobilenetv3_large_100", "DepthwiseSeparableConv", "InvertedResidual"),
+    "mobilenetv3_large": partial(
+        _timm, "mobilenetv3_large_100", "DepthwiseSeparableConv", "InvertedResidual"
+    ),
     "swin_tiny": partial(_timm, "swin_tiny_patch4_window7_224", "SwinTransformerBlock"),
     "vit_small": partial(_timm, "vit_small_patch16_224", "Block"),
     "xresnet34": xresnet,

@@ -22,6 +22,7 @@ from torch import Tensor
 
 from .checkpointer import Checkpointer, Step, backward_on_this_thread, governing
 from .devices import find_tensors
+from .errors import CheckpointError
 from .history import Bytes, History
 from .internals import all_modules
 from .module import checkpointers_in
@@ -43,9 +44,10 @@ class GradientCheckpointCallback(Callback):
     """
 
     order = 55  # after Recorder has named its columns, before the loggers print them
-    _stateattrs = ("_running", "_optimizing", "_fitting")
+    _stateattrs = ("_running", "_optimizing", "_fitting", "_last_governed")
     _running: Step | None = None
     _optimizing: Optimizing | None = None
+    _last_governed: Checkpointer | None = None  # for reading the plan after `fit(cbs=...)`
     _fitting = False  # the events of a fit also fire in predict, validate, tta and summary
 
     def __init__(
@@ -88,7 +90,7 @@ class GradientCheckpointCallback(Callback):
         history = self.history
         if history.peak_bytes.isna().all():
             raise ValueError("There is no memory to plot yet. Fit first, with log_memory=True.")
-        return plot_history(history, self.plan and self.plan.budget, ax)
+        return plot_history(history, self.plan.budget if self.plan else None, ax)
 
     def before_fit(self) -> None:
         if self._fitting and self.enabled:
@@ -102,7 +104,7 @@ class GradientCheckpointCallback(Callback):
             names.insert(len(names) - self.learn.recorder.add_time, "peak_mem")
 
     def before_epoch(self) -> None:
-        self._history.epoch_peak = math.nan
+        self._history.epoch_peak, self._history.validation_peak = math.nan, 0
 
     def after_pred(self) -> None:
         if self._running is not None:
@@ -117,6 +119,12 @@ class GradientCheckpointCallback(Callback):
             self._history.before_backward(loss)
 
     def after_validate(self) -> None:
+        budget = self.plan.budget if self.plan and self.enabled else None
+        if budget is not None and self._history.validation_peak > budget:
+            self._in_force()[0].planner.warn_once(
+                "Validation needed more memory than the budget, and has nothing to checkpoint. "
+                "Lower dls.valid.bs."
+            )
         if self._has_column() and "peak_mem" in self.learn.recorder.metric_names:
             self.learn.recorder.log.append(Bytes(self._history.epoch_peak))
 
@@ -128,16 +136,15 @@ class GradientCheckpointCallback(Callback):
 
     def _in_force(self) -> tuple[Checkpointer, bool]:
         """The checkpointer that this callback governs, and whether the model runs it itself."""
-        if self.learn is not None:
-            for callback in reversed(callbacks_of(self.learn)):
-                if not isinstance(callback._checkpointer.strategy, HalfOrLeast):
-                    return callback._checkpointer, False
-            if own := checkpointers_in(all_modules(self.learn.model)):
-                return own[0], True
-        return self._checkpointer, False
+        if self.learn is None:
+            return self._last_governed or self._checkpointer, False
+        for callback in reversed(callbacks_of(self.learn)):
+            if not isinstance(callback._checkpointer.strategy, HalfOrLeast):
+                return callback._checkpointer, False
+        own = checkpointers_in(all_modules(self.learn.model))
+        return (own[0], True) if own else (self._checkpointer, False)
 
     def _around_fit(self, fit: Callable[[], None]) -> None:
-        setattr(self.learn, self.name, self)  # removing a later callback also removed the name
         self._history.start_fit()
         try:
             self._fitting, self._optimizing = True, None
@@ -148,13 +155,14 @@ class GradientCheckpointCallback(Callback):
         finally:
             self._fitting, self._optimizing = False, None
 
-    def _around_batch(self, do_batch: Callable[[], None]) -> None:
+    def _around_batch(self, do_batch: Callable[[], None], loaded: list[Tensor]) -> None:
         learn = self.learn
         training = learn.training and torch.is_grad_enabled()
         if not training and (not self._fitting or learn.lock.locked()):
             return do_batch()
         optimizing = self._optimizing = self._optimizing or measure_optimizer(learn.opt)
         checkpointer, by_model = self._in_force()
+        self._last_governed = checkpointer
         on = training and self.enabled and not isinstance(checkpointer.strategy, NoCheckpointing)
         row = self._history.batch(
             learn, checkpointing=bool(on), measure=self.log_memory, stepping=optimizing.workspace
@@ -167,9 +175,14 @@ class GradientCheckpointCallback(Callback):
             try:
                 if on and not by_model:
                     batch = find_tensors([learn.xb, learn.yb])
-                    self._running = Step(checkpointer, learn.model, batch, optimizing)
+                    self._running = Step(checkpointer, learn.model, batch, optimizing, loaded)
                     self._running.start()
                 do_batch()
+                if self._running is not None:
+                    raise CheckpointError(
+                        "This batch ended without the after_loss event, so it was not "
+                        "checkpointed. Fire it in your training loop, or use CheckpointManager."
+                    )
             except BaseException as error:
                 step, self._running = self._running, None
                 if step is not None:
@@ -200,8 +213,19 @@ def _with_our_cleanup(self: Learner, f: Any, event_type: str, *args: Any, **kwar
     if ours and event_type == "fit":
         return ours[-1]._around_fit(lambda: _with_events(self, f, event_type, *args, **kwargs))
     if ours and ours[-1].run:
-        f = functools.partial(ours[-1]._around_batch, f)
+        f = functools.partial(ours[-1]._around_batch, f, find_tensors(self.xb))
     _with_events(self, f, event_type, *args, **kwargs)
 
 
-Learner._with_events = _with_our_cleanup
+_remove_cb = Learner.remove_cb
+
+
+@functools.wraps(_remove_cb)
+def _remove_and_rename(self: Learner, cb: Any) -> Learner:
+    _remove_cb(self, cb)
+    for remaining in callbacks_of(self):  # one of ours may just have taken the shared name with it
+        setattr(self, remaining.name, remaining)
+    return self
+
+
+Learner._with_events, Learner.remove_cb = _with_our_cleanup, _remove_and_rename

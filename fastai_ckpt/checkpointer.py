@@ -8,7 +8,7 @@ __all__ = ["Checkpointer", "Step", "backward_on_this_thread", "governing"]
 # %% ../nbs/source/06_checkpointer.ipynb #a44948f0
 import gc
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -121,7 +121,8 @@ class Checkpointer:
         self, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call `forward`, which is that of `model`, with checkpointing if it is a training pass."""
-        if not (model.training and torch.is_grad_enabled()) or torch.jit.is_tracing():
+        exporting = torch.jit.is_tracing()  # type: ignore[attr-defined]
+        if exporting or not (model.training and torch.is_grad_enabled()):
             return forward(*args, **kwargs)
         if torch.compiler.is_compiling():
             refuse_compile()
@@ -140,7 +141,11 @@ class Checkpointer:
 
 # %% ../nbs/source/06_checkpointer.ipynb #4da3015f
 class Step:
-    """One forward pass under a checkpointer. With `optimizing` it takes in the loss too."""
+    """One forward pass under a checkpointer.
+
+    A Learner also gives `optimizing`, and the batch as it was `loaded`, before callbacks such as
+    MixUp replaced it. The step then takes in the loss too.
+    """
 
     def __init__(
         self,
@@ -148,6 +153,7 @@ class Step:
         model: nn.Module,
         inputs: list[Tensor],
         optimizing: Optimizing | None = None,
+        loaded: Sequence[Tensor] = (),
     ) -> None:
         modules = all_modules(model)
         check_supported(modules)
@@ -156,7 +162,7 @@ class Step:
         self.planner = checkpointer.planner
         self.walk = Walk(self.structure)
         self._call = _describe_call(model, modules, inputs, optimizing)
-        self.device = self._call.device
+        self._call.loaded, self.device = loaded, self._call.device
         self._entry = self.planner.expected(self._call.situation)
         strategy, observed = checkpointer.strategy, checkpointer.on_step is not None
         searching = isinstance(strategy, MemoryAware)
@@ -166,16 +172,15 @@ class Step:
         self.recording = wanted or observed
         self._whole_model = observed or optimizing is not None
         self.tape = Tape(
-            self._entry and self._entry.script,
+            self._entry.script if self._entry else None,
             undoable=searching or observed,
             max_ops=MAX_TRACED_OPS if searching else None,
         )
         self.tape.block = self.structure.blocks[0].name
         self._buffers = [(table, dict(table)) for table in buffer_tables(modules)]
         self._recorder = Recorder(self.tape)
-        self._inner = {id(self.structure.modules[name]) for name in checkpointer.named} - {
-            id(self.structure.modules.get(block.name)) for block in self.structure.blocks
-        }
+        inner = checkpointer.named - {block.name for block in self.structure.blocks}
+        self._inner = {id(self.structure.modules[name]): name for name in inner}
         self._follows_blocks = (
             observed or self.tape.checking or not (searching or strategy == WholeSegments(1))
         )
@@ -192,8 +197,8 @@ class Step:
             raise CheckpointError(TORCH_FUNC)
         if active_pack_hook() is not None:
             self.planner.warn_once(
-                "Other saved-tensor hooks, such as save_on_cpu's or torch.utils.checkpoint's, don't "
-                "see the tensors of a model that fastai_ckpt checkpoints. Use one or the other."
+                "Other saved-tensor hooks, such as save_on_cpu's or torch.utils.checkpoint's, "
+                "don't see the tensors of a checkpointed model. Use one or the other."
             )
         tape = self.tape
         if self._entry is None:
@@ -223,12 +228,15 @@ class Step:
                 value.block = block.name
         elif id(module) not in self._inner:
             return
-        if block is None or (block.number and self.checkpointer.keeps(block, self.structure)):
+        if id(module) in self._inner or (
+            block and block.number and self.checkpointer.keeps(block, self.structure)
+        ):
             self._checkpoint(find_tensors(args))
-        if block is not None and self.checkpointer.on_step is not None:
+        if self.checkpointer.on_step is not None:
+            name = self._inner[id(module)] if block is None else block.name
             with no_torch_function():
                 for tensor in filter(is_plain, find_tensors(args)[:1]):
-                    self.tape.backward.bookmarks[block.name] = self.tape.read(tensor)
+                    self.tape.backward.bookmarks[name] = self.tape.read(tensor)
 
     def _checkpoint(self, tensors: list[Tensor]) -> None:
         if not isinstance(self.checkpointer.strategy, MemoryAware):
@@ -268,8 +276,8 @@ class Step:
             fates = {}
             if self._whole_model and self._is_one_run():
                 self.planner.warn_once(
-                    f"{self.checkpointer.strategy!r} saves no memory here: it makes the whole model "
-                    "one run, which the backward pass rebuilds at once. Keep more checkpoints."
+                    f"{self.checkpointer.strategy!r} saves no memory here: it makes the whole "
+                    "model one run, which backward rebuilds at once. Keep more checkpoints."
                 )
             if next_sequence_nr() > tape.first_node:  # or there will be no backward pass
                 blocks = [block.name for block in self.walk.blocks]

@@ -58,13 +58,14 @@ class MemoryReport:
         )
 
     def _notes(self) -> list[str]:
-        fitting, within = self.table[self.table.fits], f"{format_size(self.budget)}"
+        fitting, within = self.table[self.table.fits], format_size(self.budget)
         if fitting.empty:
             verdict = f"does not fit {within}, even with checkpointing"
         elif self.table.fits[0]:
             verdict = f"fits {within} without checkpointing"
         else:
-            verdict = f"fits {within} with checkpointing, in about {fitting.estimated_time.min():.2f}x the time"
+            time = fitting.estimated_time.min()
+            verdict = f"fits {within} with checkpointing, in about {time:.2f}x the time"
         return [
             f"A batch of {self.bs} {verdict}.",
             f"Largest batch size: {self.max_bs} with checkpointing, {self.max_bs_plain} without.",

@@ -61,6 +61,7 @@ class History:
         self.rows: list[tuple[Any, ...]] = []
         self.fit = -1
         self.epoch_peak = math.nan
+        self.validation_peak = 0  # of this epoch too
         self._ledger: Ledger | None = None
         self._meter: CpuMeter | None = None
 
@@ -101,6 +102,8 @@ class History:
             )
             if reading.peak_bytes is not None:
                 self.epoch_peak = max(reading.peak_bytes, self.epoch_peak)
+                if not learn.training:
+                    self.validation_peak = max(reading.peak_bytes, self.validation_peak)
 
     def before_backward(self, loss: Tensor) -> None:
         """The forward pass is over."""

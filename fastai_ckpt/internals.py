@@ -39,6 +39,8 @@ __all__ = [
     "switch",
     "tensors_in",
     "tensors_sharing",
+    "tree_flatten",
+    "tree_unflatten",
     "unobserved",
     "version",
     "witness",
@@ -53,6 +55,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._C._profiler import _ExperimentalConfig
+from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
@@ -60,6 +63,7 @@ _Key = _C.DispatchKey
 
 # %% ../nbs/source/02_internals.ipynb #d0c84d34
 no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
 # No graph, as under no_grad, and the same path through the dispatcher as inside a mode.
 no_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBelowAutograd
@@ -261,14 +265,14 @@ def is_builtin(node: Any) -> bool:
 
 
 @functools.cache
-def _saved_attributes(kind: type) -> list[str]:
+def _saved_attributes(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
 def packed_by(node: Any) -> Iterator[tuple[Any, object]]:
     """Yield what `node` holds for backward, still packed, each with its unpack hook or `None`."""
     node = getattr(node, "_wrapped_node", node)
-    for name in _saved_attributes(type(node)):
+    for name in _saved_attributes(node.__class__):
         try:
             held = getattr(node, name)
         except RuntimeError:  # a backward pass inside the forward pass has released it

@@ -127,7 +127,7 @@ class CheckpointManager:
         )
 
     def add_checkpoint_layer(self, name: str | int) -> None:
-        """From the next forward pass on, keep the input of a block, or of any module by its name."""
+        """From the next forward pass on, keep the input of a block, or of any named module."""
         pattern = name if isinstance(name, str) else self._block(name).name
         self._checkpointer.add_checkpoint(self.model, pattern)
 
@@ -153,16 +153,16 @@ class CheckpointManager:
             found = step.tape.backward.bookmarks.get(name)
         elif found is None and name in self._kept:
             reference, layout = self._kept[name]
-            found = (value := reference()) and View(value, layout)
+            found = View(value, layout) if (value := reference()) else None
         if isinstance(found, View):
             base = found.value.tensor
             return None if base is None else found.value.view(base, found.layout).detach()
         return found
 
     def recompute(self, block: str | int) -> Tensor:
-        """Between forward and backward, rebuild the input of `block` from the nearest checkpoint."""
+        """Between forward and backward, rebuild the input of `block` from its checkpoint."""
         name = self._block(block).name
-        backward = self._backward and self._backward()
+        backward = None if self._backward is None else self._backward()
         if backward is None or not backward.expected:
             raise CheckpointError(
                 f"Can't recompute {name!r}: no forward pass is waiting for its backward pass. Call "
@@ -247,5 +247,5 @@ def _kept_by_owner(tape: Tape, kept: dict[str, int], blocks: list[str]) -> dict[
     for value, name in owners.items():
         if value.tensor is not None and charged.get(value.block, 0) >= value.nbytes:
             charged[value.block] -= value.nbytes
-            charged[name] += value.nbytes
+            charged[name] = charged.get(name, 0) + value.nbytes
     return charged

@@ -172,7 +172,7 @@ class CpuMeter(Observer):
 
 
 def count_tensors(ledger: Ledger, tensors: Iterable[Tensor | None]) -> None:
-    """Count `tensors` without touching their storages, which stops autograd adding to them in place."""
+    """Count `tensors`. Touching their storages would stop autograd adding to them in place."""
     with no_torch_function():
         for tensor in tensors:
             if tensor is not None and not is_lazy(tensor) and tensor.is_cpu and is_plain(tensor):

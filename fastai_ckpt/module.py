@@ -75,6 +75,17 @@ class CheckpointModule(nn.Module):
                 raise
             return getattr(self.module, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Replace what `__getattr__` would find, such as the head of a wrapped classifier."""
+        own = name in ("module", "training") or name.startswith("_") or hasattr(type(self), name)
+        if not own and hasattr(self.module, name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __setitem__(self, index: Any, item: nn.Module) -> None:
+        self.module[index] = item  # type: ignore[operator]
+
     def __getitem__(self, index: Any) -> Any:
         return self.module[index]  # type: ignore[index]
 

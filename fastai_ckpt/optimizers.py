@@ -36,36 +36,48 @@ def state_of(optimizer: Any) -> list[Tensor]:
 
 
 # %% ../nbs/source/12_optimizers.ipynb #088eb9da
-def _twin(optimizer: Any, weight: Tensor) -> Any:
+_STEPS = 7  # RAdam and Lookahead change their ways at the sixth
+
+
+def _twin(optimizer: Any, weights: list[Tensor]) -> Any:
     if isinstance(optimizer, Lookahead):
-        return Lookahead(_twin(optimizer.opt, weight))
+        return Lookahead(_twin(optimizer.opt, weights))
     if isinstance(optimizer, OptimWrapper):
         kind, group = type(optimizer.opt), optimizer.opt.param_groups[0]
-        accepted = inspect.signature(kind).parameters.keys() - {"params", "fused", "capturable"}
-        return OptimWrapper(opt=kind([weight], **{k: group[k] for k in accepted & group.keys()}))
-    return Optimizer([weight], optimizer.cbs, **optimizer.hypers[0])
+        accepted = inspect.signature(kind).parameters.keys() - {"params", "capturable"}
+        options = {name: group[name] for name in accepted & group.keys()}
+        if "foreach" in options and not options.get("fused") and group["params"][0].is_cuda:
+            options["foreach"] = options["foreach"] is not False  # the default on a GPU
+        return OptimWrapper(opt=kind(weights, **options))
+    return Optimizer(weights, optimizer.cbs, **optimizer.hypers[0])
+
+
+def _try_twin(optimizer: Any, count: int, gauge: Gauge) -> tuple[float, float]:
+    """The state and the workspace for `count` equal weights, in multiples of one weight."""
+    weights: list[Tensor] = [nn.Parameter(torch.ones(128, 128, device="cpu")) for _ in range(count)]
+    for weight in weights:
+        weight.grad = torch.ones_like(weight)
+    twin = _twin(optimizer, weights)
+    twin.step()
+    workspace = max(gauge.cost_of(twin.step).peak for _ in range(_STEPS))
+    return bytes_of(state_of(twin)) / weights[0].nbytes, workspace / weights[0].nbytes
 
 
 def measure_optimizer(optimizer: Any) -> Optimizing:
     """The needs of `optimizer`; Adam's, if it can't be copied."""
 
-    def try_twin(gauge: Gauge) -> tuple[float, float]:
-        weight = nn.Parameter(torch.ones(128, 128, device="cpu"))
-        weight.grad = torch.ones_like(weight)
-        twin = _twin(optimizer, weight)
-        twin.step()
-        workspace = gauge.cost_of(twin.step).peak
-        return round(bytes_of(state_of(twin)) / weight.nbytes, 2), round(
-            workspace / weight.nbytes, 2
-        )
+    def try_twins(gauge: Gauge) -> list[tuple[float, float]]:
+        return [_try_twin(optimizer, count, gauge) for count in (2, 3)]
 
     present = functools.partial(_bytes_of_state, optimizer)
     try:
         with torch.random.fork_rng(devices=[]):
-            state, workspace = gauged(torch.device("cpu"), try_twin, Progress())
+            (state, for_two), (_, for_three) = gauged(torch.device("cpu"), try_twins, Progress())
     except Exception:  # an optimizer of the user's own may want anything
         return Optimizing(present=present)
-    return Optimizing(state, workspace, not isinstance(optimizer, Optimizer), present)
+    together = max(for_three - for_two, 0)
+    needs = state / 2, max(for_two - 2 * together, 0), together
+    return Optimizing(round(needs[0], 2), round(needs[1], 2), round(needs[2], 2), present)
 
 
 def _bytes_of_state(optimizer: Any) -> int:

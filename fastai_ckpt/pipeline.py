@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from .errors import CheckpointError
+from .internals import tree_flatten, tree_unflatten
 from .module import CheckpointModule
 
 
@@ -45,6 +46,7 @@ class _InFlight:
     edges: list[GradientEdge | None]
     shapes: list[torch.Size | None]
     input_gradients: list[Tensor | None]
+    input_tree: Any  # how the inputs were nested
 
 
 # %% ../nbs/source/09_pipeline.ipynb #bcb0e741
@@ -65,52 +67,50 @@ class GradientCheckpointWrapper(CheckpointModule):
 
     def forward_with_checkpoint(self, *inputs: Any) -> tuple[Any, ...]:
         """Run the stage, keeping only `inputs`. Return a tuple of its outputs, detached."""
-        gradients: list[Tensor | None] = [None] * len(inputs)
+        given, input_tree = tree_flatten(inputs)
+        gradients: list[Tensor | None] = [None] * len(given)
         anchor = torch.empty(0, requires_grad=True)
         started = [
             _Inlet.apply(anchor, item.detach(), gradients, position)
             if _differentiable(item)
             else item
-            for position, item in enumerate(inputs)
+            for position, item in enumerate(given)
         ]
-        result = self(*started)
-        outputs = tuple(result) if isinstance(result, tuple | list) else (result,)
-        if isinstance(result, dict):
-            raise TypeError(
-                "A stage must return a tensor or a tuple, not a dict. Return its values."
-            )
+        result = self(*tree_unflatten(started, input_tree))
+        outputs, tree = tree_flatten(
+            tuple(result) if isinstance(result, tuple | list) else (result,)
+        )
         if torch.is_grad_enabled():
             live = [
                 item if _differentiable(item) and item.requires_grad else None for item in outputs
             ]
             edges = [None if item is None else get_gradient_edge(item) for item in live]
             shapes = [None if item is None else item.shape for item in live]
-            self._in_flight.append(_InFlight(edges, shapes, gradients))
-        return tuple(item.detach() if isinstance(item, Tensor) else item for item in outputs)
+            self._in_flight.append(_InFlight(edges, shapes, gradients, input_tree))
+        detached = [item.detach() if isinstance(item, Tensor) else item for item in outputs]
+        return tuple(tree_unflatten(detached, tree))
 
-    def backward_with_checkpoint(self, *grad_outputs: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward_with_checkpoint(self, *grad_outputs: Any) -> tuple[Any, ...]:
         """Finish the oldest batch: accumulate the weights' gradients, and return the inputs'."""
         if not self._in_flight:
             raise CheckpointError(
                 "backward_with_checkpoint() was called with no forward pass pending. Call "
                 "forward_with_checkpoint() once for each backward call, outside torch.no_grad()."
             )
-        batch = self._in_flight[0]
-        given = [None if gradient is None else gradient.shape for gradient in grad_outputs]
-        pairs = zip(given, batch.shapes, strict=False)
-        if len(given) != len(batch.shapes) or any(
-            None not in pair and pair[0] != pair[1] for pair in pairs
-        ):
+        batch, (gradients, _) = self._in_flight[0], tree_flatten(grad_outputs)
+        shapes = [getattr(gradient, "shape", None) for gradient in gradients]
+        pairs = [pair for pair in zip(shapes, batch.shapes, strict=False) if None not in pair]
+        if len(shapes) != len(batch.shapes) or any(got != wanted for got, wanted in pairs):
             raise ValueError(
-                f"Give one gradient, or None, for each output of the oldest batch: expected shapes "
-                f"{batch.shapes}, got {given}. The batch is still pending."
+                "Give one gradient, or None, for each output of the oldest batch: expected shapes "
+                f"{batch.shapes}, got {shapes}. The batch is still pending."
             )
         self._in_flight.popleft()
-        starts = zip(batch.edges, grad_outputs, strict=True)
+        starts = zip(batch.edges, gradients, strict=True)
         used = [(edge, grad) for edge, grad in starts if edge is not None and grad is not None]
         if used:
             torch.autograd.backward([edge for edge, _ in used], [grad for _, grad in used])
-        return tuple(batch.input_gradients)
+        return tuple(tree_unflatten(batch.input_gradients, batch.input_tree))
 
 
 def _differentiable(item: object) -> bool:

@@ -56,7 +56,7 @@ def plot_history(history: pd.DataFrame, budget: int | None, ax: Axes | None = No
 
 # %% ../nbs/source/11_plots.ipynb #ae1f8fc9
 def plot_tradeoff(table: pd.DataFrame, budget: int, ax: Axes | None = None) -> Axes:
-    """Draw estimated time against predicted peak, from a table whose first row is plain training."""
+    """Draw estimated time against predicted peak. The first row of `table` is plain training."""
     ax = _axes(ax)
     ax.plot(
         table.peak_bytes, table.estimated_time, "o-", markevery=slice(1, None), label="checkpointed"

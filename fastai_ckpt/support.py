@@ -26,8 +26,8 @@ TORCH_FUNC = (
 def refuse_compile() -> NoReturn:
     """Raise for a compiled model. The compiler is disabled here, so that it can't swallow this."""
     raise CheckpointError(
-        "fastai_ckpt can't checkpoint a model under torch.compile, which hides its operators. Train "
-        "without torch.compile, or drop fastai_ckpt and set the compiler's own "
+        "fastai_ckpt can't checkpoint a model under torch.compile, which hides its operators. "
+        "Train without torch.compile, or drop fastai_ckpt and set the compiler's own "
         "torch._functorch.config.activation_memory_budget."
     )
 
@@ -50,6 +50,6 @@ def check_supported(modules: list[nn.Module]) -> None:
         if is_sharded(module):
             raise CheckpointError(
                 "fastai_ckpt can't checkpoint a model under FSDP, which frees the weights that "
-                "replay needs. Use DistributedDataParallel, or drop fastai_ckpt and wrap the blocks "
-                "in torch.distributed's checkpoint_wrapper."
+                "replay needs. Use DistributedDataParallel, or drop fastai_ckpt and wrap the "
+                "blocks in torch.distributed's checkpoint_wrapper."
             )

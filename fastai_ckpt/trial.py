@@ -9,7 +9,7 @@ __all__ = ["forecast_of"]
 import contextlib
 import functools
 import random
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -45,7 +45,8 @@ def _restorer(item: object) -> Callable[[], object] | None:
     if isinstance(item, random.Random):
         return functools.partial(item.setstate, item.getstate())
     if isinstance(item, torch.Generator | np.random.RandomState):
-        return functools.partial(item.set_state, item.get_state())
+        generator: Any = item
+        return functools.partial(generator.set_state, generator.get_state())
     if isinstance(item, np.random.Generator):
         return functools.partial(setattr, item.bit_generator, "state", item.bit_generator.state)
     return None
@@ -71,6 +72,16 @@ def _preserved(objects: Iterable[object]) -> Iterator[None]:
 
 
 # %% ../nbs/source/17_trial.ipynb #0d5eb0fd
+class _AsLoaded(Callback):
+    """Notes a batch before any other callback can replace it."""
+
+    order = -1000
+    _loaded: Sequence[Tensor] = ()
+
+    def before_batch(self) -> None:
+        self._loaded = find_tensors(self.learn.xb)
+
+
 class _Surveyor(Callback):
     """Traces the first `most` samples of the first training batch, then ends the fit."""
 
@@ -79,7 +90,7 @@ class _Surveyor(Callback):
     def __init__(self, optimizing: Optimizing, most: int | None) -> None:
         self._optimizing, self._most = optimizing, most
         self._running: Step | None = None
-        self._bs = 0
+        self._bs, self._first = 0, _AsLoaded()
         self._forecast: Forecast | None = None
 
     def _shorten(self, item: object) -> object:
@@ -94,7 +105,10 @@ class _Surveyor(Callback):
         if self._most is not None:
             learn.xb, learn.yb = apply(self._shorten, learn.xb), apply(self._shorten, learn.yb)
         batch = find_tensors([learn.xb, learn.yb])
-        self._running = Step(Checkpointer(MemoryAware()), learn.model, batch, self._optimizing)
+        loaded = () if self._most else self._first._loaded
+        self._running = Step(
+            Checkpointer(MemoryAware()), learn.model, batch, self._optimizing, loaded
+        )
         self._running.start()
 
     def after_loss(self) -> None:
@@ -113,7 +127,7 @@ class _Surveyor(Callback):
             learn.opt = SGD(learn.splitter(learn.model), lr=0.0)  # fit would set the real one's lr
             try:
                 with backward_on_this_thread():
-                    learn.fit(1, cbs=self)
+                    learn.fit(1, cbs=[self._first, self])
             except BaseException as error:
                 if self._running is not None:
                     self._running.undo()
@@ -133,7 +147,7 @@ def forecast_of(learn: Learner) -> Forecast:
     """Trace the first training batch of `learn`, or as much of it as there is memory for."""
     if any(map(nn.parameter.is_lazy, learn.model.parameters())):
         raise CheckpointError(
-            "This model has lazy layers whose sizes aren't known yet. Run one batch through it first."
+            "This model has lazy layers of unknown size. Run one batch through it first."
         )
     optimizer = learn.opt
     if optimizer is None:

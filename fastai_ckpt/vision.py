@@ -75,7 +75,7 @@ def create_body(
     *,
     checkpoint_segments: int | None = None,
 ) -> nn.Module:
-    """fastai's `create_body`, for a model or an architecture function. The body checkpoints itself."""
+    """fastai's `create_body`, for a model or an architecture. The body checkpoints itself."""
     strategy = _segments(checkpoint_segments)
     if not callable(model):
         raise TypeError(f"model must be a module or a function such as resnet50, not {model!r}")

@@ -1,3 +1,4 @@
+import gc
 import os
 
 import matplotlib
@@ -8,9 +9,20 @@ from hypothesis import HealthCheck, Phase, settings
 os.environ["HF_HUB_OFFLINE"] = "1"  # a test that downloads anything is a bug
 matplotlib.use("Agg")
 settings.register_profile(
-    "seeded", phases=[Phase.explicit, Phase.generate], derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+    "seeded",
+    phases=[Phase.explicit, Phase.generate],
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk through all that the imports made
+    # Importing PyTorch's operator samples forbids setting backend flags, which fastai does.
+    torch.backends.disable_global_flags.__globals__["__allow_nonbracketed_mutation_flag"] = True
 
 
 @pytest.fixture(autouse=True)

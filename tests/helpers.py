@@ -42,7 +42,9 @@ class Residual(nn.Module):
 def convnet(depth=6, width=8, classes=3):
     stem = nn.Conv2d(3, width, 3, padding=1)
     body = nn.Sequential(*[Residual(width) for _ in range(depth)])
-    return nn.Sequential(stem, body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes))
+    return nn.Sequential(
+        stem, body, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(width, classes)
+    )
 
 
 def mlp(depth=4, width=16):
@@ -66,7 +68,9 @@ def assert_identical(ours, plain):
     assert len(ours) == len(plain)
     for position, (left, right) in enumerate(zip(ours, plain, strict=True)):
         assert (left.shape, left.dtype) == (right.shape, right.dtype), position
-        as_bytes = [t.detach().cpu().reshape(-1).contiguous().view(torch.uint8) for t in (left, right)]
+        as_bytes = [
+            t.detach().cpu().reshape(-1).contiguous().view(torch.uint8) for t in (left, right)
+        ]
         assert torch.equal(*as_bytes), f"tensor {position} differs"
 
 

@@ -7,18 +7,27 @@ from fastai.learner import Learner
 from fastai.losses import CrossEntropyLossFlat
 from fastai.metrics import accuracy
 from fastai.torch_core import TensorImage
+from fasttransform import Transform
 
 from tests.helpers import assert_identical, convnet, nbytes, peak_bytes, seed, snapshot
+
+
+class Lookup(Transform):
+    def __init__(self, items):
+        self.items = items
+
+    def encodes(self, index):
+        return self.items[index]
 
 
 def image_loaders(count=24, size=16, bs=8, masks=False, **options):
     generator = torch.Generator().manual_seed(1)
     images = torch.randn(count, 3, size, size, generator=generator)
     labels = torch.randint(3, (count, size, size) if masks else (count,), generator=generator)
-    getters = [[list(map(TensorImage, images)).__getitem__], [list(labels).__getitem__]]
+    getters = [[Lookup(list(map(TensorImage, images)))], [Lookup(labels)]]
     data = Datasets(range(count), getters, splits=[list(range(count)), list(range(bs))])
     dls = data.dataloaders(bs=bs, num_workers=0, device="cpu", **options)
-    dls.c, dls.train_ds.loss_func = 3, CrossEntropyLossFlat(axis=1)
+    dls.c, dls.train_ds.loss_func = 3, CrossEntropyLossFlat(axis=1 if masks else -1)
     return dls
 
 

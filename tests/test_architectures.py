@@ -44,7 +44,14 @@ def test_awd_lstm_and_tabular(strategy):
     def wrap(model):
         return CheckpointModule(model, strategy=strategy)
 
-    config = {"emb_sz": 16, "n_hid": 24, "n_layers": 3, "output_p": 0.1, "tie_weights": True, "out_bias": True}
+    config = {
+        "emb_sz": 16,
+        "n_hid": 24,
+        "n_layers": 3,
+        "output_p": 0.1,
+        "tie_weights": True,
+        "out_bias": True,
+    }
     assert_trains_alike(
         lambda: get_language_model(AWD_LSTM, 50, config),
         wrap,

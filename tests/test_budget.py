@@ -8,6 +8,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from fastai.callback.mixup import MixUp
 from fastai.optimizer import SGD, Adam, Lamb, OptimWrapper, ranger
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -36,7 +37,7 @@ from tests.helpers import (
     snapshot,
     step_peak,
 )
-from tests.learners import image_learner, true_peak
+from tests.learners import image_learner, image_loaders, true_peak
 
 LARGE = {"count": 48, "size": 32, "bs": 16}
 OPTIMIZERS = [Adam, SGD, Lamb, ranger, partial(OptimWrapper, opt=torch.optim.AdamW)]
@@ -151,7 +152,7 @@ def test_text_of_varying_length_reuses_plans(lengths):
     model.register_forward_hook(lambda *_: plans.add(model.plan))
     batches = [lambda length=length: [torch.randint(50, (8, length))] for length in lengths]
     assert budgeted_peak(model, batches) <= 7e6
-    assert len(plans) <= 6 and model.plan.table.dropped_bytes.sum() > 0
+    assert len(plans) <= len(lengths) / 3 and model.plan.table.dropped_bytes.sum() > 0
 
 
 def test_another_path_each_step_stays_exact_and_within_the_budget():
@@ -191,3 +192,32 @@ def test_under_an_operating_system_limit_plain_training_dies_and_ours_finishes()
     child = [sys.executable, "-m", "tests.limited_process"]
     done = subprocess.run(child, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     assert done.stdout.split() == ["checkpointed:", "finished", "plain:", "died"], done.stderr
+
+
+def wide():
+    return nn.Sequential(nn.Flatten(), nn.Linear(768, 256), mlp(3, 256), nn.Linear(256, 3))
+
+
+@pytest.mark.parametrize(
+    ("make", "opt_func", "cbs"),
+    [
+        (wide, partial(OptimWrapper, opt=torch.optim.AdamW, foreach=True), []),
+        (wide, ranger, []),
+        (convnet, Adam, [MixUp]),
+    ],
+)
+def test_the_smallest_budget_covers_optimizers_and_replaced_batches(make, opt_func, cbs):
+    def learner(budget):
+        return image_learner(
+            GradientCheckpointCallback(budget=budget), *cbs, make=make, opt_func=opt_func
+        )
+
+    budget = refusal(learner("1kB")).min_budget
+    assert true_peak(learner(budget), epochs=3) <= budget
+
+
+def test_validation_over_the_budget_warns():
+    learn = image_learner(GradientCheckpointCallback(budget="1MB"))
+    learn.dls.valid = image_loaders(count=64, bs=64).valid
+    with pytest.warns(CheckpointWarning, match="Validation needed more"):
+        learn.fit(1)

@@ -15,7 +15,13 @@ QUICK = ["--size", "32", "--bs", "4"]
 
 
 def fill(root, labels=("café au lait", "tea")):
-    kinds = [("a.JPG", "RGB"), ("b b.png", "RGBA"), ("ç.PNG", "L"), ("d.jpeg", "CMYK"), ("e.gif", "P")]
+    kinds = [
+        ("a.JPG", "RGB"),
+        ("b b.png", "RGBA"),
+        ("ç.PNG", "L"),
+        ("d.jpeg", "CMYK"),
+        ("e.gif", "P"),
+    ]
     for label in labels:
         (folder := Path(root, label)).mkdir(parents=True)
         for name, mode in kinds:
@@ -26,7 +32,9 @@ def fill(root, labels=("café au lait", "tea")):
     Path(root, "README.md").touch()
 
 
-@pytest.mark.parametrize(("valid", "counts"), [(None, (8, 2)), ("valid", (10, 10)), ("Val", (10, 10))])
+@pytest.mark.parametrize(
+    ("valid", "counts"), [(None, (8, 2)), ("valid", (10, 10)), ("Val", (10, 10))]
+)
 def test_layouts(valid, counts):
     fill("data/train" if valid else "data")
     if valid:
@@ -42,7 +50,9 @@ def test_compare(limit, capsys):
     fill("data")
     assert main(["compare", "data", *QUICK, *limit]) == 0
     output = capsys.readouterr().out
-    assert all(word in output for word in ("peak memory", "total time", "accuracy", "identical: yes"))
+    assert all(
+        word in output for word in ("peak memory", "total time", "accuracy", "identical: yes")
+    )
     assert Image.open("memory.png").size[0] > 500
 
 

@@ -36,7 +36,9 @@ def train_with_ddp(rank, strategy):
     seed()
     model = convnet()
     model.insert(1, Lambda(subtract_the_mean_of_all_ranks, reductions=0))
-    parallel = DistributedDataParallel(CheckpointModule(model, strategy=strategy) if strategy else model)
+    parallel = DistributedDataParallel(
+        CheckpointModule(model, strategy=strategy) if strategy else model
+    )
     optimizer = torch.optim.Adam(parallel.parameters())
     torch.manual_seed(rank)
     for _ in range(3):
@@ -69,7 +71,9 @@ def rank_main(rank, port):
 
     DistributedDL._broadcast = broadcast_on_the_cpu  # fastai's needs CUDA
     plain = partial(image_learner, loaders={"count": 32})
-    learn = assert_same_outcome(plain, lambda: plain(GradientCheckpointCallback(strategy)), fit_distributed)
+    learn = assert_same_outcome(
+        plain, lambda: plain(GradientCheckpointCallback(strategy)), fit_distributed
+    )
     assert learn.gradient_checkpoint.history.checkpointing.sum() == 4
 
     shard = partial(fully_shard, mesh=dist.init_device_mesh("cpu", (2,)))

@@ -1,4 +1,4 @@
-"""Each kind of fault that checkpointing tends to cause, compared with plain training bit for bit."""
+"""Each kind of fault that checkpointing tends to cause, compared with plain training."""
 
 import contextlib
 import copy
@@ -135,7 +135,9 @@ MODELS = {
     "sparse": between(lambda _, x: torch.sparse.mm(torch.eye(256).to_sparse(), x)),
     "conjugate": between(lambda _, x: (torch.complex(x, x.sin()).conj() ** 2).imag.cos()),
     "long chain": between(lambda _, x: functools.reduce(lambda y, _: y + 0.01, range(1500), x)),
-    "diamonds": between(lambda _, x: functools.reduce(lambda y, _: (y + y.flip(1)) / 2, range(50), x)),
+    "diamonds": between(
+        lambda _, x: functools.reduce(lambda y, _: (y + y.flip(1)) / 2, range(50), x)
+    ),
     "broadcast matmul": between(
         lambda _, x: (torch.randn(1, 1, 128) @ x.view(2, 128, W)).repeat(1, 128, 1).view(-1, W)
     ),
@@ -267,7 +269,9 @@ def test_hooks_and_custom_operators_run_once_and_auxiliary_losses_count(wrap):
     def run(wrap):
         seed()
         calls, penalties, model = [], [], net(Lambda(lambda _, x: x * counted(x.detach())), net())
-        model[0].register_forward_hook(lambda _, __, output: penalties.append(loss_of(output.sin())))
+        model[0].register_forward_hook(
+            lambda _, __, output: penalties.append(loss_of(output.sin()))
+        )
         model[2].register_full_backward_hook(lambda *_: calls.append("module"))
         model[0].weight.register_hook(lambda _: calls.append("weight"))
         CALLS.clear()
@@ -300,7 +304,9 @@ def test_any_signature():
 
 def test_activations_are_dropped_in_training_and_nothing_is_recorded_otherwise():
     model, storages, modes = net(), [], []
-    model[1].register_forward_hook(lambda _, __, y: storages.append(weakref.ref(y.untyped_storage())))
+    model[1].register_forward_hook(
+        lambda _, __, y: storages.append(weakref.ref(y.untyped_storage()))
+    )
     model[1].register_forward_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
     wrapped = CheckpointModule(model)
     outputs = [wrapped(batch()), wrapped.eval()(batch())]
@@ -312,7 +318,8 @@ def test_activations_are_dropped_in_training_and_nothing_is_recorded_otherwise()
 
 @pytest.mark.parametrize("steps_before", [0, 3])
 @pytest.mark.parametrize(
-    "make_optimizer", [functools.partial(SGD, lr=0.1), functools.partial(torch.optim.Adam, fused=True)]
+    "make_optimizer",
+    [functools.partial(SGD, lr=0.1), functools.partial(torch.optim.Adam, fused=True)],
 )
 def test_stepping_before_backward_is_refused(make_optimizer, steps_before):
     model = CheckpointModule(net())

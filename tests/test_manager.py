@@ -62,7 +62,9 @@ def test_named_checkpoints_survive_in_place_layers_until_cleared(x):
     model = nn.Sequential(mlp(2), nn.ReLU(inplace=True), mlp(2))
     expected = model[0](x).detach()
     with CheckpointManager(model, Uniform(2)) as manager:
-        model[0].register_forward_hook(lambda _, __, output: manager.store_checkpoint("mine", output))
+        model[0].register_forward_hook(
+            lambda _, __, output: manager.store_checkpoint("mine", output)
+        )
         loss = model(x).sum()
         assert torch.equal(manager.get_checkpoint("mine"), expected)
         peak = manager.stats.peak_bytes
@@ -79,6 +81,7 @@ def test_added_checkpoint_layers(x):
         output = model(x)
         assert manager.should_checkpoint("1") and manager.should_checkpoint("3.2")
         assert manager.stats.current_bytes == 4 * ACTIVATION and output.requires_grad
+        assert manager.get_checkpoint("3.2") is not None
         with pytest.raises(ValueError, match="from 0 to 3"):
             manager.should_checkpoint(4)
 
@@ -94,7 +97,9 @@ def test_memory_threshold_names_the_block(x):
 def test_a_manager_prolongs_no_activation(x, backward):
     model, storages = mlp(4), []
     for layer in model.modules():
-        layer.register_forward_hook(lambda _, __, y: storages.append(weakref.ref(y.untyped_storage())))
+        layer.register_forward_hook(
+            lambda _, __, y: storages.append(weakref.ref(y.untyped_storage()))
+        )
     gc.disable()
     try:
         with CheckpointManager(model, Uniform(2)) as manager:
@@ -120,7 +125,9 @@ def test_pipeline_stages_equal_plain_training():
 
     first, second = map(GradientCheckpointWrapper, stages())
     batches = [torch.randn(8, 16) for _ in range(3)]
-    outputs = [second.forward_with_checkpoint(first.forward_with_checkpoint(b, 2)[0]) for b in batches]
+    outputs = [
+        second.forward_with_checkpoint(first.forward_with_checkpoint(b, 2)[0]) for b in batches
+    ]
     with pytest.raises(ValueError, match="still pending"):
         second.backward_with_checkpoint(torch.ones(3))
     gradients = []
@@ -148,8 +155,28 @@ def test_a_wrapper_has_the_keys_and_items_of_its_module():
 
 
 def test_a_plan_reads_as_a_table_and_says_why_a_tensor_is_kept(x):
-    model = CheckpointModule(nn.Sequential(mlp(2), Lambda(lambda _, x: x.cumsum(0).sin()), mlp(2)), 2)
+    model = CheckpointModule(
+        nn.Sequential(mlp(2), Lambda(lambda _, x: x.cumsum(0).sin()), mlp(2)), 2
+    )
     model(x)
     for shown in (repr(model.plan), model.plan._repr_html_()):
         for word in ("kept", "dropped", "replay", "optimizer state", "cumsum is not known"):
             assert word in shown
+
+
+def test_replacing_a_layer_through_the_wrapper_reaches_the_module(x):
+    model = CheckpointModule(
+        Lambda(lambda self, x: self.head(self.body(x)), body=mlp(), head=mlp(1))
+    )
+    model.head = CheckpointModule(mlp(2))
+    model.head[1] = nn.Linear(16, 3)
+    assert model(x).shape == (32, 3) and model.state_dict()["head.1.weight"].shape == (3, 16)
+
+
+def test_a_stage_may_take_and_return_nested_tuples():
+    rnn, x, state = nn.LSTM(4, 4), torch.randn(3, 2, 4), torch.randn(2, 1, 2, 4, requires_grad=True)
+    (expected,) = torch.autograd.grad(rnn(x, tuple(state))[1][1].sum(), state)
+    stage = GradientCheckpointWrapper(rnn)
+    _, (_, cell) = stage.forward_with_checkpoint(x, tuple(state))
+    _, gradients = stage.backward_with_checkpoint(None, (None, torch.ones_like(cell)))
+    assert not cell.requires_grad and torch.equal(torch.stack(gradients), expected)

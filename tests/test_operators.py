@@ -71,7 +71,11 @@ def samples(device):
                 operands = sample.input, sample.args, sample.kwargs
                 yield info.name, lambda x, a, k, op=info.op: op(x, *a, **k), operands
                 if info.inplace_variant and not sample.broadcasts_input:
-                    yield info.name, lambda x, a, k, op=info.inplace_variant: op(x, *a, **k), operands
+                    yield (
+                        info.name,
+                        lambda x, a, k, op=info.inplace_variant: op(x, *a, **k),
+                        operands,
+                    )
 
 
 def more_samples(device):
@@ -89,7 +93,8 @@ def more_samples(device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_every_replayable_operator_is_replayed_exactly(device):
+def test_every_replayable_operator_is_replayed_exactly(device, monkeypatch):
+    monkeypatch.setattr(torch, "manual_seed", reseed)  # the samples call it constantly
     warnings.simplefilter("ignore")
     replayed, wrong = set(), set()
     for name, function, operands in itertools.chain(samples(device), more_samples(device)):
@@ -106,11 +111,15 @@ def test_every_replayable_operator_is_replayed_exactly(device):
         except (RuntimeError, AssertionError) as error:
             wrong.add(f"{name}: {str(error)[:100]}")
     assert not wrong
-    elsewhere = FUSED if device == "cpu" else {"_scaled_dot_product_flash_attention_for_cpu", *FUSED}
+    elsewhere = (
+        FUSED if device == "cpu" else {"_scaled_dot_product_flash_attention_for_cpu", *FUSED}
+    )
     assert REPLAYABLE - elsewhere - replayed == set()
 
 
-@given(st.lists(st.booleans(), max_size=70), st.sampled_from([torch.bool, torch.float32, torch.half]))
+@given(
+    st.lists(st.booleans(), max_size=70), st.sampled_from([torch.bool, torch.float32, torch.half])
+)
 def test_bits_survive_packing(flags, dtype):
     mask = torch.tensor(flags, dtype=dtype)
     assert torch.equal(BITS.unpack(BITS.pack(mask), dtype).flatten()[: len(flags)], mask)

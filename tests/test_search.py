@@ -41,7 +41,10 @@ def test_changing_fates_one_by_one_equals_simulating_afresh(count, seed):
         if change and rng.random() < 0.3:
             simulation.revert(change)
     afresh = Simulation(trace, dict(enumerate(simulation.fates)))
-    assert (simulation.profile.tolist(), simulation.seconds) == (afresh.profile.tolist(), afresh.seconds)
+    assert (simulation.profile.tolist(), simulation.seconds) == (
+        afresh.profile.tolist(),
+        afresh.seconds,
+    )
 
 
 @settings(max_examples=25)

@@ -95,7 +95,10 @@ def test_strategies_are_immutable_values():
         (lambda: CheckpointModule(mlp(), 2, strategy=Uniform(2)), "not both"),
         (lambda: CheckpointModule(nn.Linear(2, 2), 2), "Linear into 2 segments"),
         (lambda: CheckpointModule(mlp(), strategy=Custom([True] * 5)), "5 entries.* 4 blocks"),
-        (lambda: CheckpointManager(models.resnet18(), Custom("layer2.7")), r"nearest .*'layer2\.1'"),
+        (
+            lambda: CheckpointManager(models.resnet18(), Custom("layer2.7")),
+            r"nearest .*'layer2\.1'",
+        ),
         (lambda: GradientCheckpointCallback("uniform"), "Uniform.* not 'uniform'"),
         (lambda: GradientCheckpointCallback(Uniform(2), budget="1GB"), "only one"),
         (lambda: cnn_learner(None, models.resnet18, checkpoint_segments=0), "checkpoint_segments"),
@@ -118,7 +121,10 @@ def test_a_strategy_that_saves_nothing_warns_once_and_says_why():
 
 
 def test_a_single_run_over_a_whole_model_warns():
-    with pytest.warns(CheckpointWarning, match="one run"), CheckpointManager(model := mlp(), Uniform(9)):
+    with (
+        pytest.warns(CheckpointWarning, match="one run"),
+        CheckpointManager(model := mlp(), Uniform(9)),
+    ):
         model(torch.randn(2, 16))
 
 
@@ -162,7 +168,9 @@ def test_resnet50_in_four_segments_needs_at_most_two_fifths():
     assert step_peak(ours, x) <= 0.4 * step_peak(plain, x)
 
 
-@pytest.mark.parametrize("text", ["6GB", "6 gb", "6G", " 6000 MB ", "6e9", 6e9, "6,000,000,000", "0.006TB"])
+@pytest.mark.parametrize(
+    "text", ["6GB", "6 gb", "6G", " 6000 MB ", "6e9", 6e9, "6,000,000,000", "0.006TB"]
+)
 def test_sizes_as_people_type_them(text):
     assert parse_size(text) == 6_000_000_000
 

@@ -144,7 +144,7 @@ def _is_readable(path: str) -> bool:
 
 
 def read_folder(folder: Path) -> Images:
-    """The images in `folder`. Hidden files, other files and images outside any class are skipped."""
+    """The images in `folder`. Hidden and other files, and images in no class, are skipped."""
     if not folder.is_dir():
         problem = "is not a folder" if folder.exists() else "doesn't exist"
         raise ValueError(f"'{folder}' {problem}. {_LAYOUT}")

@@ -264,6 +264,7 @@ class Recorder(Observer):
                     relu = type(tensor.grad_fn).__name__ == "ReluBackward0"
                     save.signs_only = relu and _saved_by_its_maker(tensor)
                 if tape.checking and not _saved_by_its_maker(tensor):
+                    self._check_inputs([tensor], refresh=False)
                     self._saved_inputs[id(tensor)] = weakref.ref(tensor), save
                 value.saves.append(save)
                 tape.saves.append(save)
@@ -279,7 +280,7 @@ class Recorder(Observer):
             save = saved[0][1]
             if save.value is not None and fills_storage(batch):
                 save.value.saves.remove(save)
-                save.value, save.unread = None, save.value.index
+                save.unread, save.value = save.value.index, None
 
 
 # %% ../../nbs/source/engine/09_recorder.ipynb #8d0c8c73

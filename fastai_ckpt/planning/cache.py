@@ -8,6 +8,7 @@ __all__ = ["Entry", "PlanCache", "Situation"]
 # %% ../../nbs/source/planning/13_cache.ipynb #5ccad77b
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,7 +39,7 @@ class Situation:
                 torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
                 for device in ("cpu", "cuda")
             ]
-            kind = (
+            kind: tuple[list[Any], ...] = (
                 [
                     (t.dtype, t.device, t.requires_grad, t.dim(), t.stride()[-1:] == (1,))
                     for t in inputs
@@ -46,9 +47,9 @@ class Situation:
                 [(p.requires_grad, p.dtype, p.device) for p in parameters_of(modules)],
                 [module.training for module in modules],
                 autocast,
-                [(optimizing.state, optimizing.workspace), torch.get_num_threads()],
+                [optimizing, torch.get_num_threads()],
             )
-            return cls(hash(tuple(map(tuple, kind))), tuple(tuple(t.shape) for t in inputs))
+            return cls(hash((*map(tuple, kind),)), tuple([tuple(t.shape) for t in inputs]))
 
     def length_over(self, other: "Situation") -> list[float] | None:
         """How much longer each input is than in `other`; `None` if more than the lengths differ."""

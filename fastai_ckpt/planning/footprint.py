@@ -24,7 +24,7 @@ class Optimizing:
 
     state: float = 2.0  # for each byte of the weights that train
     workspace: float = 3.0  # for each byte of the largest of them
-    foreach: bool = True  # on a GPU it steps all the weights at once
+    together: float = 1.0  # more workspace for each byte of them all, if it steps them at once
     present: Callable[[], int] = dataclasses.field(default=lambda: 0, compare=False)  # state so far
 
 
@@ -75,7 +75,6 @@ def measure_footprint(
     trained = here(training)
     buckets = trained * any(isinstance(m, nn.parallel.DistributedDataParallel) for m in modules)
     largest = max((here([weight]) for weight in training), default=0)
-    together = trained * (optimizing.foreach and device.type == "cuda")
     state = optimizing.present()
     present = here(weights) + here(gradients) + state + here(batch)
     return Footprint(
@@ -84,6 +83,6 @@ def measure_footprint(
         optimizer=max(round(optimizing.state * trained), state),
         batch=here(batch),
         other=max(allocated - present, 0),
-        stepping=round(optimizing.workspace * largest) + together,
+        stepping=round(optimizing.workspace * largest + optimizing.together * trained),
         present=max(present, allocated),
     )

@@ -77,7 +77,7 @@ def _meet_ratio(
         return Choice(
             simulation if least < 1 else Simulation(trace),
             shortfall="Half the memory is out of reach for this model, so checkpointing takes the "
-            f"least that it can: {least:.0%} of a plain step's. Print the plan to see what is kept.",
+            f"least that it can: {least:.0%} of a plain step's. The plan shows what is kept.",
         )
     min_budget = smallest_budget(forecast, leanest(forecast.trace, progress))
     raise BudgetError(

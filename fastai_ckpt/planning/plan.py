@@ -93,7 +93,8 @@ class Plan:
     def _notes(self) -> list[str]:
         footprint, kept = self.footprint, self.tally.kept.total()
         notes = [
-            f"Weights {format_size(footprint.weights)}, gradients {format_size(footprint.gradients)}, "
+            f"Weights {format_size(footprint.weights)}, "
+            f"gradients {format_size(footprint.gradients)}, "
             f"optimizer state {format_size(footprint.optimizer)}, activations {format_size(kept)} "
             f"({format_size(kept + self.tally.dropped.total())} with none dropped)."
         ]

@@ -10,6 +10,7 @@ import dataclasses
 import math
 import warnings
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,7 +33,7 @@ from .tracing import trace_step
 
 MAX_TRACED_OPS = 50_000
 _BATCHES_IN_A_LEARNER = 2.25  # this one, its bytes before they became floats, and the last one
-_HEADROOM = 1.5  # in memory, for a plan whose inputs have been getting longer
+_HEADROOMS = (1.5, 1.2)  # in memory, for a plan whose inputs have been getting longer
 _ROOMY = 4  # how many plain steps must fit a budget for recording to stop
 _HEAP_GROWTH = 8  # how many times its tensors a process may take, left to the C allocator
 _STEADY = 3  # and how many steps must have taken the same path by then
@@ -50,6 +51,7 @@ class Call:
     optimizing: Optimizing
     allocated: int  # on a GPU, before it started
     includes_loss: bool
+    loaded: Sequence[Tensor] = ()  # the batch before a callback replaced it
 
     def footprint(self) -> Footprint:
         """What training holds besides activations."""
@@ -57,7 +59,8 @@ class Call:
             self.model, self.inputs, self.device, self.optimizing, self.allocated
         )
         copies = _BATCHES_IN_A_LEARNER if self.includes_loss else 1
-        return dataclasses.replace(footprint, batch=math.ceil(footprint.batch * copies))
+        replaced = bytes_of([*self.loaded, *self.inputs]) - bytes_of(self.inputs)
+        return dataclasses.replace(footprint, batch=math.ceil(footprint.batch * copies) + replaced)
 
     def forecast(self, tape: Tape, outputs: list[Tensor], progress: Progress) -> Forecast:
         """Measure the step whose forward pass is on `tape`."""
@@ -112,7 +115,7 @@ class Planner:
         self._path_ever_changed |= nodes != entry.nodes
 
     def settle(self, call: Call, tape: Tape, outputs: list[Tensor], blocks: list[str]) -> Script:
-        """Find or make the plan for the forward pass on `tape`, and bring `tape` in line with it."""
+        """Find or make the plan for the forward pass on `tape`, and bring `tape` in line."""
         nodes, path = next_sequence_nr() - tape.first_node, tape.path()
         candidates = self._cache.serving(call.situation)
         self._path_changed = bool(candidates) and candidates[0].script.path != path
@@ -185,12 +188,13 @@ class Planner:
 def _with_headroom(choice: Choice, forecast: Forecast, progress: Progress) -> tuple[Choice, float]:
     """A plan that also has room for longer inputs, if there is one."""
     if choice.budget is None:  # a ratio scales with the inputs
-        return choice, _HEADROOM
-    larger = within_budget(forecast.scaled(_HEADROOM), choice.budget, progress)
-    if larger is None or (larger.seconds and not choice.simulation.seconds):
-        return choice, 1.0
-    simulation = Simulation(forecast.trace, dict(enumerate(larger.fates)))
-    return Choice(simulation, choice.budget), _HEADROOM
+        return choice, _HEADROOMS[0]
+    for headroom in _HEADROOMS:
+        larger = within_budget(forecast.scaled(headroom), choice.budget, progress)
+        if larger is not None and (choice.simulation.seconds or not larger.seconds):
+            simulation = Simulation(forecast.trace, dict(enumerate(larger.fates)))
+            return Choice(simulation, choice.budget), headroom
+    return choice, 1.0
 
 
 def _why_nothing(tally: Tally) -> str:

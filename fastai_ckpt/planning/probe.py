@@ -127,7 +127,7 @@ def _signature(item: Any) -> Hashable:
         return dtype, size, stride
     if isinstance(item, list | tuple):
         return tuple(map(_signature, item))
-    return type(item) if isinstance(item, float | torch.Generator) else repr(item)
+    return type(item).__name__ if isinstance(item, float | torch.Generator) else repr(item)
 
 
 def probe_op(op: Op, gauge: Gauge) -> Cost | None:

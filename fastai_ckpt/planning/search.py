@@ -6,10 +6,10 @@
 __all__ = ["fastest", "leanest"]
 
 # %% ../../nbs/source/planning/08_search.ipynb #0b011ddc
+import functools
 import heapq
 import math
 import random
-import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
@@ -54,7 +54,7 @@ class _Search:
     def _trials(
         self, index: int, fates: list[Fate], limit: int
     ) -> Iterator[tuple[Fate, float, int]]:
-        """Each of `fates` for an activation, with the seconds that it adds and the excess after it."""
+        """Each of `fates`, with the seconds that it adds and the excess that it leaves."""
         simulation = self.simulation
         seconds = simulation.seconds
         for fate in fates:
@@ -119,7 +119,7 @@ class _Search:
         return not excess
 
     def _sweep(self, limit: int, movable: set[int], nesting: bool, start: int) -> int:
-        """Make the cheapest cuts first. Prices are estimates, and only the lowest is put to trial."""
+        """Make the cheapest cuts first. Prices are estimates; only the lowest is put to trial."""
         costs: dict[int, float] = {}  # the price of each activation's cut, times its stake
         offers: list[tuple[float, int]] = []
 
@@ -179,7 +179,7 @@ class _Search:
         return bool(busiest + activation.nbytes - freed <= limit)
 
     def loosen(self, limit: int) -> None:
-        """Make every change that saves time and still fits `limit`, the most for its bytes first."""
+        """Make every change that saves time and still fits `limit`, the best value first."""
 
         def best_saving(index: int) -> tuple[float, int, Fate] | None:
             current = self.simulation.fates[index]
@@ -244,7 +244,12 @@ def fastest(trace: Trace, limit: int, progress: Progress) -> Simulation:
     search, rng = _Search(trace, progress), random.Random(0)
     simulation = search.simulation
     if not search.fit(limit, rng, search.rounds // 4):
-        search.assign(leanest(trace, progress).fates)
+        lean = leanest(trace, progress)
+        # A batch size that we suggested must fit, and it was the plan of another that said so.
+        relatives = (
+            Simulation(trace, dict(enumerate(f))) for f in _lean_plans(_shape_of(trace)).values()
+        )
+        search.assign(next((each for each in (lean, *relatives) if each.peak <= limit), lean).fates)
         limit = max(limit, simulation.peak)
     search.loosen(limit)
     effort = simulation.work + _EFFORT
@@ -266,7 +271,9 @@ def fastest(trace: Trace, limit: int, progress: Progress) -> Simulation:
 # %% ../../nbs/source/planning/08_search.ipynb #e960614a
 def leanest(trace: Trace, progress: Progress) -> Simulation:
     """The plan with the lowest peak that the search can find."""
-    if trace not in _leanest_fates:
+    known = _lean_plans(_shape_of(trace))
+    sizes = hash((*[a.nbytes for a in trace.activations], *[m.burst for m in trace.moments]))
+    if sizes not in known:
         search, rng = _Search(_timed_by_bytes(trace), progress), random.Random(0)
         simulation, step = search.simulation, 0.25
         best, lowest = list(simulation.fates), simulation.peak
@@ -275,11 +282,20 @@ def leanest(trace: Trace, progress: Progress) -> Simulation:
                 step /= 4
             if simulation.peak < lowest:
                 best, lowest = list(simulation.fates), simulation.peak
-        _leanest_fates[trace] = best
-    return Simulation(trace, dict(enumerate(_leanest_fates[trace])))
+        known[sizes] = best
+    return Simulation(trace, dict(enumerate(known[sizes])))
 
 
-_leanest_fates: "weakref.WeakKeyDictionary[Trace, list[Fate]]" = weakref.WeakKeyDictionary()
+def _shape_of(trace: Trace) -> int:
+    """A hash of all that decides which fates are open to each activation."""
+    kinds = [(a.pinned_until, a.keepable, bool(a.packing), *a.saved_at) for a in trace.activations]
+    return hash((*kinds, *[(*recipe.outputs, None, *recipe.inputs) for recipe in trace.recipes]))
+
+
+@functools.lru_cache(16)
+def _lean_plans(shape: int) -> dict[int, list[Fate]]:
+    """The leanest plans found so far for traces of one shape, by a hash of their sizes."""
+    return {}
 
 
 def _timed_by_bytes(trace: Trace) -> Trace:

@@ -86,7 +86,7 @@ class Simulation:
         return HOLD if len(self.readers[index]) > 1 else REDO
 
     def reads(self, index: int) -> list[int]:
-        """The moments at which the backward pass needs an activation, for itself or for a replay."""
+        """The moments at which backward needs an activation, for itself or for a replay."""
         replays = [moment for reader in self.readers[index] for moment in self.effects[reader].runs]
         return self.trace.activations[index].saved_at + replays
 

@@ -43,7 +43,7 @@ class Activation:
 
 @dataclass
 class Recipe:
-    """A way to make some activations from others, which it refers to by their place in the trace."""
+    """A way to make some activations from others. It refers to them by number."""
 
     outputs: list[int]
     inputs: list[int] = field(default_factory=list)
@@ -89,7 +89,8 @@ class Trace:
                 changes[activation.born] += activation.nbytes
                 changes[last + 1] -= activation.nbytes
         own = np.array([moment.carried + moment.burst for moment in self.moments], np.int64)
-        return changes[:-1].cumsum() + own
+        own += changes[:-1].cumsum()
+        return own
 
     def planning_peak(self) -> int:
         """The memory that it took to measure this step, with all that can't be dropped in place."""

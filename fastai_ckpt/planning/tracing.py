@@ -104,7 +104,7 @@ class _Builder:
                 Recipe(
                     outputs,
                     list({value.index: None for value in op.inputs}),
-                    op.target and op.target.index,
+                    op.target.index if op.target else None,
                     seconds,
                     workspace + by_products,
                     weight_bytes,

@@ -1,0 +1,79 @@
+"""Peak memory and step time, measured without fastai_ckpt's help."""
+
+import gc
+import itertools
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.architectures import Workload
+from benchmarks.methods import Method
+
+Step = Callable[[], None]
+
+
+def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
+    """The allocator's peak during `work`, workspaces included, above what it held before."""
+    gc.collect()
+    if device == "cuda":
+        before = torch.cuda.memory_allocated()
+        torch.cuda.reset_peak_memory_stats()
+        work()
+        return torch.cuda.max_memory_allocated() - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        work()
+    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
+    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def seconds_of(step: Step, device: str) -> float:
+    """The wall time of one step."""
+    wait = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    step()
+    wait()
+    return time.perf_counter() - start
+
+
+def time_ratios(steps: dict[str, Step], rounds: int, device: str) -> dict[str, float]:
+    """Each step's time over the first one's: the median of interleaved rounds."""
+    table = [[seconds_of(step, device) for step in steps.values()] for _ in range(rounds)]
+    return {
+        name: statistics.median(row[at] / row[0] for row in table) for at, name in enumerate(steps)
+    }
+
+
+@dataclass
+class Trial:
+    """One method on one seeded workload, after two steps."""
+
+    step: Step
+    peak: int
+    state: list[torch.Tensor]  # its gradients and buffers
+
+    @classmethod
+    def of(cls, make: Callable[[], Workload], method: Method, device: str) -> "Trial":
+        """Build the workload, apply `method`, and measure its second step."""
+        torch.manual_seed(0)
+        workload = make()
+        workload.model.to(device)
+        workload.batch = workload.batch.to(device)
+        model = method(workload)
+
+        def step() -> None:
+            output = model(workload.batch)
+            getattr(output, "logits", output).float().square().mean().backward()
+
+        step()
+        peak = peak_bytes(step, device)
+        gradients = [p.grad for p in model.parameters() if p.grad is not None]
+        return cls(step, peak, [tensor.clone() for tensor in (*gradients, *model.buffers())])
+
+    def equals(self, other: "Trial") -> bool:
+        """Whether gradients and buffers are the same, bit for bit."""
+        return all(torch.equal(*pair) for pair in zip(self.state, other.state, strict=True))

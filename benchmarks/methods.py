@@ -1,0 +1,69 @@
+"""Ways to checkpoint a workload: PyTorch's, each at its best, and ours."""
+
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import (
+    checkpoint,
+    checkpoint_sequential,
+    create_selective_checkpoint_contexts,
+)
+
+from benchmarks.architectures import Workload
+from fastai_ckpt import CheckpointModule
+from fastai_ckpt.planning.strategies import Strategy
+
+Method = Callable[[Workload], nn.Module]
+aten = torch.ops.aten
+MATRIX_OPS = [aten.convolution.default, aten.mm.default, aten.addmm.default, aten.bmm.default]
+
+
+def plain(workload: Workload) -> nn.Module:
+    """No checkpointing."""
+    return workload.model
+
+
+def per_block(workload: Workload, **options: object) -> nn.Module:
+    """`torch.utils.checkpoint` on each block, and on a stem that has large activations."""
+    for block in workload.blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+    return workload.model
+
+
+def selective(workload: Workload) -> nn.Module:
+    """Selective checkpointing on each block, keeping convolutions and matrix products."""
+    return per_block(workload, context_fn=partial(create_selective_checkpoint_contexts, MATRIX_OPS))
+
+
+def per_stage(workload: Workload, segments: int) -> nn.Module:
+    """`checkpoint_sequential` on each stage, and the stem checkpointed too."""
+    for stage in workload.stages:
+        count = min(segments, len(stage))
+        stage.forward = partial(checkpoint_sequential, list(stage), count, use_reentrant=False)
+    workload.blocks = workload.blocks[:1]
+    return per_block(workload)
+
+
+def compiled(workload: Workload, budget: float) -> nn.Module:
+    """`torch.compile` with an activation memory budget. It also fuses kernels."""
+
+    def forward(batch: torch.Tensor) -> object:
+        return workload.model(batch)
+
+    # The compiler caches by code object, and each budget needs a graph of its own.
+    forward.__code__ = forward.__code__.replace()
+    model = nn.Sequential(workload.model)
+    model.forward = torch.compile(forward)
+    # Compile now, while the budget is set, and leave no trace of the extra forward pass.
+    state = {name: tensor.clone() for name, tensor in workload.model.state_dict().items()}
+    with torch._functorch.config.patch(activation_memory_budget=budget), torch.random.fork_rng():
+        model(workload.batch)
+    workload.model.load_state_dict(state)
+    return model
+
+
+def ours(workload: Workload, strategy: Strategy) -> nn.Module:
+    """fastai_ckpt."""
+    return CheckpointModule(workload.model, strategy=strategy)

@@ -1,0 +1,44 @@
+"""Run the notebooks in nbs/guide, and write them with their figures to docs/ as Markdown."""
+
+import re
+import tempfile
+from pathlib import Path
+
+import nbformat
+from nbconvert import MarkdownExporter
+from nbconvert.preprocessors import ExecutePreprocessor
+
+ROOT = Path(__file__).parents[1]
+
+
+def keep_what_reads_well(cell: nbformat.NotebookNode) -> None:
+    """Drop warnings and progress lines, and prefer text to HTML."""
+    cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    for output in cell.outputs:
+        output.get("data", {}).pop("text/html", None)
+
+
+def render(source: Path) -> None:
+    """Write docs/NAME.md for nbs/guide/NN_NAME.ipynb."""
+    name = source.stem.split("_", 1)[1].replace("_", "-")
+    notebook = nbformat.read(source, as_version=4)
+    with tempfile.TemporaryDirectory() as scratch:
+        ExecutePreprocessor(timeout=600).preprocess(notebook, {"metadata": {"path": scratch}})
+    for cell in notebook.cells:
+        if cell.cell_type == "code":
+            keep_what_reads_well(cell)
+    resources = {"unique_key": name, "output_files_dir": "figures"}
+    text, resources = MarkdownExporter().from_notebook_node(notebook, resources)
+    for old in ROOT.glob(f"docs/figures/{name}_*"):
+        old.unlink()
+    for path, content in resources["outputs"].items():
+        (ROOT / "docs" / path).write_bytes(content)
+    text = re.sub(r"\n{3,}", "\n\n", re.sub(r" +\n", "\n", text))
+    header = f"<!-- Made from nbs/guide/{source.name} by scripts/regenerate. Edit that. -->\n"
+    (ROOT / "docs" / f"{name}.md").write_text(header + text, encoding="utf-8")
+
+
+if __name__ == "__main__":
+    (ROOT / "docs/figures").mkdir(exist_ok=True)
+    for guide in sorted(ROOT.glob("nbs/guide/*.ipynb")):
+        render(guide)
