@@ -17,7 +17,7 @@ from torch import Tensor
 # %% ../../nbs/source/engine/00_packing.ipynb #8041924a
 @dataclass(frozen=True)
 class Codec:
-    """A way to shrink a flat tensor. With `signs_only`, what comes back is 0 or 1."""
+    """A way to shrink a flat tensor. With `signs_only`, only which elements are zero survives."""
 
     pack: Callable[[Tensor], Tensor]
     unpack: Callable[[Tensor, torch.dtype], Tensor]
