@@ -1,4 +1,4 @@
-"""The models that we measure. Nothing is downloaded, and `small` sizes are for the tests."""
+"""The models that we measure. Nothing is downloaded."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -38,32 +38,31 @@ def resnet50(frozen: bool = False) -> Workload:
     return Workload(model, torch.randn(8, 3, 224, 224), blocks, stages)
 
 
-def _timm(name: str, *block_classes: str, small: bool = False, size: int = 224) -> Workload:
-    size = 64 if small else size
+def _timm(name: str, *block_classes: str, size: int = 64) -> Workload:
     sized = {"img_size": size} if name.startswith(("vit", "swin")) else {}
     model = timm.create_model(name, num_classes=10, **sized)
     return Workload(model, torch.randn(8, 3, size, size), _of_class(model, *block_classes))
 
 
-def vgg(small: bool = False) -> Workload:
+def vgg() -> Workload:
     """The convolutions of VGG-11 with batch norm."""
     model = torchvision.models.vgg11_bn(init_weights=False, num_classes=10).features
-    size = 96 if small else 128
+    size = 96
     return Workload(model, torch.randn(8, 3, size, size))
 
 
-def xresnet(small: bool = False) -> Workload:
+def xresnet() -> Workload:
     """fastai's xresnet34."""
-    model, size = xresnet34(pretrained=False), 96 if small else 160
+    model, size = xresnet34(pretrained=False), 96
     return Workload(
         model, torch.randn(8, 3, size, size), [*list(model)[:3], *_of_class(model, "ResBlock")]
     )
 
 
-def unet(small: bool = False, self_attention: bool = False) -> Workload:
-    """fastai's U-Net on a ResNet-34."""
-    size = 96 if small else 128
-    arch = torchvision.models.resnet18 if small else torchvision.models.resnet34
+def unet(self_attention: bool = False) -> Workload:
+    """fastai's U-Net on a ResNet-18."""
+    size = 96
+    arch = torchvision.models.resnet18
     model = create_unet_model(
         arch, 4, (size, size), pretrained=False, self_attention=self_attention
     )
@@ -71,41 +70,39 @@ def unet(small: bool = False, self_attention: bool = False) -> Workload:
     return Workload(model.train(), torch.randn(4, 3, size, size), blocks)
 
 
-def distilbert(small: bool = False) -> Workload:
-    """DistilBERT for classification, with a small vocabulary."""
-    sizes = {"dim": 96, "hidden_dim": 384} if small else {}
+def distilbert() -> Workload:
+    """A narrow DistilBERT for classification, with a small vocabulary."""
+    sizes = {"dim": 96, "hidden_dim": 384}
     config = transformers.DistilBertConfig(vocab_size=2000, **sizes)
     model = transformers.DistilBertForSequenceClassification(config).train()
-    batch = torch.randint(1, 2000, (4, 64 if small else 256))
+    batch = torch.randint(1, 2000, (4, 64))
     return Workload(model, batch, _of_class(model, "TransformerBlock"))
 
 
-def gpt2(small: bool = False) -> Workload:
+def gpt2() -> Workload:
     """A six-layer GPT-2, with a small vocabulary."""
-    config = transformers.GPT2Config(
-        vocab_size=500, n_layer=6, n_embd=96 if small else 384, use_cache=False
-    )
+    config = transformers.GPT2Config(vocab_size=500, n_layer=6, n_embd=96, use_cache=False)
     config.bos_token_id = config.eos_token_id = 0
     model = transformers.GPT2LMHeadModel(config).train()
-    batch = torch.randint(1, 500, (4, 64 if small else 256))
+    batch = torch.randint(1, 500, (4, 64))
     return Workload(model, batch, _of_class(model, "GPT2Block"))
 
 
 ARCHITECTURES: dict[str, Callable[..., Workload]] = {
-    "densenet121": partial(_timm, "densenet121", "DenseLayer", size=128),
+    "densenet121": partial(_timm, "densenet121", "DenseLayer"),
     "vgg11_bn": vgg,
     "efficientnet_b0": partial(
-        _timm, "efficientnet_b0", "DepthwiseSeparableConv", "InvertedResidual", size=160
+        _timm, "efficientnet_b0", "DepthwiseSeparableConv", "InvertedResidual"
     ),
-    "convnext_nano": partial(_timm, "convnext_nano", "ConvNeXtBlock", size=160),
+    "convnext_nano": partial(_timm, "convnext_nano", "ConvNeXtBlock"),
     "mobilenetv3_large": partial(
         _timm, "mobilenetv3_large_100", "DepthwiseSeparableConv", "InvertedResidual"
     ),
     "swin_tiny": partial(_timm, "swin_tiny_patch4_window7_224", "SwinTransformerBlock"),
     "vit_small": partial(_timm, "vit_small_patch16_224", "Block"),
     "xresnet34": xresnet,
-    "unet34": unet,
-    "unet34_attention": partial(unet, self_attention=True),
+    "unet18": unet,
+    "unet18_attention": partial(unet, self_attention=True),
     "distilbert": distilbert,
     "gpt2": gpt2,
 }

@@ -25,10 +25,16 @@ def plain(workload: Workload) -> nn.Module:
     return workload.model
 
 
+def _checkpointed(forward: Callable[..., object], *args: object, **kwargs: object) -> object:
+    # DenseNet goes on appending to the list that it passes, which the second run would see.
+    copies = [list(arg) if isinstance(arg, list) else arg for arg in args]
+    return checkpoint(forward, *copies, use_reentrant=False, **kwargs)
+
+
 def per_block(workload: Workload, **options: object) -> nn.Module:
     """`torch.utils.checkpoint` on each block, and on a stem that has large activations."""
     for block in workload.blocks:
-        block.forward = partial(checkpoint, block.forward, use_reentrant=False, **options)
+        block.forward = partial(_checkpointed, block.forward, **options)
     return workload.model
 
 

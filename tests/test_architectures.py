@@ -16,7 +16,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 def run(name, wrap):
     """Two steps. Return what they changed, and the peak of the second."""
     seed()
-    workload = ARCHITECTURES[name](small=True)
+    workload = ARCHITECTURES[name]()
     model = wrap(workload.model)
 
     def step():

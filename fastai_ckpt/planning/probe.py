@@ -6,6 +6,7 @@
 __all__ = ["Cost", "Gauge", "T", "gauged", "probe_op", "probe_packing"]
 
 # %% ../../nbs/source/planning/04_probe.ipynb #7cf2e6fa
+import gc
 import math
 import time
 from collections.abc import Callable, Hashable
@@ -79,8 +80,14 @@ def gauged(device: torch.device, work: Callable[[Gauge], T], progress: Progress)
     """Run `work` with a gauge, unseen by autograd, autocast and any mode."""
 
     def run() -> T:
-        with torch.no_grad(), no_autocast(), no_torch_function(), unobserved():
-            return work(Gauge(device))
+        collecting = gc.isenabled()
+        gc.disable()  # someone else's garbage would count as memory that a kernel freed
+        try:
+            with torch.no_grad(), no_autocast(), no_torch_function(), unobserved():
+                return work(Gauge(device))
+        finally:
+            if collecting:
+                gc.enable()
 
     def run_logged() -> T:
         start_allocation_log()
