@@ -68,7 +68,8 @@ def test_compare_fails_if_the_weights_differ(monkeypatch, capsys):
 
 
 def test_digits_need_no_download():
-    assert digits().dataloaders(16, 8).c == 10
+    dls = digits().dataloaders(16, 8)
+    assert (dls.c, dls.one_batch()[0].shape) == (10, (8, 3, 16, 16))
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ class Images:
 def digits() -> Images:
     """The 1,797 handwritten digits that come with scikit-learn."""
     bundle = load_digits()
-    pixels = (bundle.images * 255 / 16).astype(np.uint8)
+    pixels = (bundle.images * 255 / 16).astype(np.uint8)[..., None].repeat(3, axis=-1)
     return Images.split(
         [Sample(image, str(label)) for image, label in zip(pixels, bundle.target, strict=True)]
     )
