@@ -8,7 +8,7 @@ __all__ = ["Checkpointer", "Step", "backward_on_this_thread", "governing"]
 # %% ../nbs/source/07_checkpointer.ipynb #a44948f0
 import gc
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -36,6 +36,7 @@ from .devices import find_tensors
 from .engine.recorder import Recorder
 from .engine.settings import RandomState, default_generator
 from .engine.tape import Tape
+from .engine.values import Fate
 from .errors import CheckpointError
 from .planning.blocks import Structure
 from .planning.call import Call
@@ -204,9 +205,12 @@ class Step:
     def _stop(self) -> None:
         self._recorder.stop()
         self.runs.stop()
+        _thread.governed, self.checkpointer.step = self._was_governed, None
+
+    def _seal(self, fates: Mapping[int, Fate]) -> None:
+        self.tape.seal(fates)
         if self._was_collecting:
             gc.enable()
-        _thread.governed, self.checkpointer.step = self._was_governed, None
 
     def _roots(self, outputs: object) -> list[Tensor]:
         """The tensors from which the backward pass will start."""
@@ -236,7 +240,7 @@ class Step:
                 fates = script.fates
             if self.checkpointer.on_step is not None:
                 self.checkpointer.on_step(self)
-            tape.seal(fates)
+            self._seal(fates)
 
     def _is_one_run(self) -> bool:
         whole_model = self._observed or self.call.includes_loss
@@ -252,7 +256,7 @@ class Step:
             for _ in range(2):  # the first rehearsal's times include compiling its kernels
                 forecast = self.call.forecast(self.tape, self._roots(outputs), progress)
             self.undo()
-            self.tape.seal({})
+            self._seal({})
         return forecast
 
     def undo(self) -> None:
@@ -269,6 +273,6 @@ class Step:
                 self.undo()
             self.tape.leave_script()
             self.tape.close()
-            self.tape.seal({})
+            self._seal({})
         if isinstance(error, RuntimeError) and "don't yet support saved tensor hooks" in str(error):
             raise CheckpointError(TORCH_FUNC) from error

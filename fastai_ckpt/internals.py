@@ -10,6 +10,7 @@ __all__ = [
     "after_backward",
     "alias",
     "all_modules",
+    "as_recorded",
     "backward_uses_threads",
     "base_of",
     "buffer_tables",
@@ -20,10 +21,10 @@ __all__ = [
     "is_compiled",
     "is_plain",
     "is_sharded",
+    "is_weight",
     "kernel_of",
     "next_sequence_nr",
     "no_autocast",
-    "no_autograd",
     "no_torch_function",
     "outside_custom_function",
     "packed_by",
@@ -48,6 +49,8 @@ __all__ = [
 
 # %% ../nbs/source/02_internals.ipynb #d441cb52
 import functools
+import operator
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -59,14 +62,12 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 _C: Any = torch._C
-_Key = _C.DispatchKey
+_Key, _frames = _C.DispatchKey, _C._dynamo.eval_frame
 
 # %% ../nbs/source/02_internals.ipynb #d0c84d34
 no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
-# No graph, as under no_grad, and the same path through the dispatcher as inside a mode.
-no_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBelowAutograd
 _STRIDED = torch.strided
 
 
@@ -80,9 +81,33 @@ def is_plain(tensor: Tensor) -> bool:
     )
 
 
+def _keys(*keys: Any) -> Any:
+    return functools.reduce(operator.or_, map(_C.DispatchKeySet, keys))
+
+
+_AUTOGRAD = _keys(_Key.AutogradFunctionality, _Key.AutogradOther, _Key.AutogradNestedTensor)
+_AUTOCAST = _keys(_Key.AutocastCPU, _Key.AutocastCUDA)
+_MODES = _keys(_Key.Python, _Key.PythonTLSSnapshot)
+# No graph and no autocast: the same path through the dispatcher as inside a mode.
+as_recorded: Callable[[], AbstractContextManager[None]] = functools.partial(
+    _C._ExcludeDispatchKeyGuard, _AUTOGRAD | _AUTOCAST
+)
+
+
+class _Thread(threading.local):
+    """A guard costs more to make than to use, so each thread makes its own once."""
+
+    def __init__(self) -> None:
+        usual = _keys(_Key.BackendSelect, _Key.ADInplaceOrView)
+        self.only_views = _C._ForceDispatchKeyGuard(usual, _AUTOGRAD | _AUTOCAST | _MODES)
+
+
+_thread = _Thread()
+
+
 def alias(tensor: Tensor) -> Tensor:
     """A detached twin that shares the storage and the version counter, even inside a mode."""
-    with _C._DisableTorchDispatch(), _C._SetExcludeDispatchKeyGuard(_Key.ADInplaceOrView, False):
+    with _thread.only_views:
         return tensor.detach()
 
 
@@ -92,11 +117,11 @@ def _nothing(device: torch.device) -> Tensor:
         return torch.empty(0, device=device)
 
 
-def witness(tensor: Tensor) -> Tensor:
+def witness(tensor: Tensor, device: torch.device) -> Tensor:
     """An empty tensor whose version follows that of `tensor`, without holding its memory."""
-    with _C._DisableTorchDispatch():
+    with _thread.only_views:
         twin = tensor.detach()
-        twin.data = _nothing(tensor.device)
+        twin.data = _nothing(device)
     return twin
 
 
@@ -110,7 +135,13 @@ def version(tensor: Tensor) -> int:
 
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or itself."""
-    return tensor if tensor._base is None else tensor._base
+    base = tensor._base
+    return tensor if base is None else base
+
+
+def is_weight(tensor: Tensor) -> bool:
+    """Whether `tensor` is a parameter, or a view of one."""
+    return issubclass(type(base_of(tensor)), nn.Parameter)  # isinstance would run Python code
 
 
 def tensors_sharing(storage: torch.UntypedStorage) -> int:
@@ -129,6 +160,16 @@ class Observer(TorchDispatchMode):
     """A dispatch mode that watches operators and leaves their results as they would have been."""
 
     supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
+
+    def __init_subclass__(cls) -> None:
+        # Hide the handler from torch.compile. PyTorch would do so with a wrapper, on each call.
+        skip = _frames._FrameAction.SKIP
+        everything = _frames._FrameExecStrategy(skip, skip)
+        _frames.set_code_exec_strategy(cls.__torch_dispatch__.__code__, everything)
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:

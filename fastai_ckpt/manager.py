@@ -19,7 +19,7 @@ from .devices import bytes_of, to_bytes
 from .engine.replay import rebuild
 from .engine.saves import Backward
 from .engine.tape import Tape
-from .engine.values import Layout, Value, View
+from .engine.values import Layout, Value
 from .errors import BudgetError, CheckpointError
 from .internals import all_modules, is_plain, no_torch_function
 from .meter import Ledger
@@ -70,7 +70,7 @@ class CheckpointManager:
         self._backward: weakref.ref[Backward] | None = None
         self._kept: dict[str, tuple[weakref.ref[Value], Layout]] = {}
         self._planned: set[str] = set()
-        self._stored: dict[str, View | Tensor] = {}
+        self._stored: dict[str, tuple[Value, Layout] | Tensor] = {}
 
     def __enter__(self) -> Self:
         if self._open is not None:
@@ -154,10 +154,10 @@ class CheckpointManager:
             found = step.tape.backward.bookmarks.get(name)
         elif found is None and name in self._kept:
             reference, layout = self._kept[name]
-            found = View(value, layout) if (value := reference()) else None
-        if isinstance(found, View):
-            base = found.value.tensor
-            return None if base is None else found.value.view(base, found.layout).detach()
+            found = (value, layout) if (value := reference()) else None
+        if isinstance(found, tuple):
+            value, layout = found
+            return None if value.tensor is None else value.view(value.tensor, layout).detach()
         return found
 
     def recompute(self, block: str | int) -> Tensor:

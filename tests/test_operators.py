@@ -54,7 +54,7 @@ def check(function, operands):
     values = [value for value in tape.values if value.recipe and value.checksum is not None]
     tape.seal({})
     reseed(1)
-    for value in values + [view.value for view in views]:
+    for value in values + [value for value, _ in views]:
         rebuild(value, remember=False)  # which compares checksums with the original
     return names
 

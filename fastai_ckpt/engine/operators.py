@@ -15,7 +15,6 @@ __all__ = [
 ]
 
 # %% ../../nbs/source/engine/01_operators.ipynb #08bf6d6d
-import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -65,6 +64,7 @@ REPLAYABLE = FUSED.union(
 )
 _READING_FLAGS = {"gelu", "gelu_", *FUSED, *_LAYERS.split(), *_REDUCTIONS.split(), *_RANDOM.split()}
 _OVERWRITING = {"bernoulli_", "copy_", "fill_", "normal_", "uniform_", "zero_"}
+_PACKING = {"bernoulli", "bernoulli_", "max_pool2d_with_indices", "relu", "relu_"}
 _METADATA_ONLY = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "record_stream"}
 # These update their running statistics, at these positions, though their schemas don't say so.
 _RUNNING_STATISTICS = {
@@ -116,6 +116,7 @@ class Operator:
     writes: tuple[tuple[int, str], ...] = ()  # the position and name of each argument it writes
     statistics: tuple[int, ...] = ()
     reads_flags: bool = False  # backend flags choose its kernel
+    packs: bool = False  # an output may be packable, whatever its dtype
 
     def updated_statistics(self, args: Args) -> tuple[int, ...]:
         """The positions of the running statistics that this call updates."""
@@ -142,9 +143,17 @@ class Operator:
 
 
 # %% ../../nbs/source/engine/01_operators.ipynb #6cbb3c61
-@functools.cache
+_described: dict[int, tuple[Operator, Any]] = {}  # by id: an operator's own hash is Python code
+
+
 def describe(func: Any) -> Operator:
     """Look an operator up in the tables above and in its schema."""
+    if (key := id(func)) not in _described:
+        _described[key] = _look_up(func), func
+    return _described[key][0]
+
+
+def _look_up(func: Any) -> Operator:
     schema = schema_of(func)
     if schema is None:
         return Operator(func, str(func))
@@ -171,6 +180,7 @@ def describe(func: Any) -> Operator:
         overwrites=name in _OVERWRITING,
         writes=writes,
         reads_flags=name in _READING_FLAGS,
+        packs=name in _PACKING,
         statistics=_RUNNING_STATISTICS.get(name, ()),
     )
 

@@ -8,7 +8,7 @@ __all__ = ["Recorder"]
 # %% ../../nbs/source/engine/09_recorder.ipynb #b4df814a
 import time
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -26,8 +26,10 @@ from fastai_ckpt.engine.operators import (
 from fastai_ckpt.internals import (
     Observer,
     active_pack_hook,
+    alias,
     current_stream,
     is_plain,
+    is_weight,
     next_sequence_nr,
     no_torch_function,
     outside_custom_function,
@@ -36,16 +38,16 @@ from fastai_ckpt.internals import (
     sequence_nr,
     tensors_in,
     version,
-    witness,
 )
 
 from ..devices import synchronize
 from ..errors import CheckpointError
 from .checksum import checksum
-from .saves import Handle, Save, unpack
+from .packing import SIGNS
+from .saves import Save, unpack
 from .settings import Flags, RandomState, current_flags, default_generator
 from .tape import CHECKPOINT, Tape
-from .values import Blank, Op, Value, fills_storage, layout_of
+from .values import CPU, Blank, Op, Value, View, fills_storage, layout_of
 
 
 # %% ../../nbs/source/engine/09_recorder.ipynb #18f37c8b
@@ -82,45 +84,29 @@ class Recorder(Observer):
 
     def _record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         tape = self.tape
-        op = Op(operator, len(tape.ops), tape.block)
-        if tape.script is not None and not tape.script.expects(op.index, operator):
-            tape.leave_script()
-        if op.index == tape.max_ops:
-            tape.refuse_length()
-        freed = len(tape.freed)
-        tensors = tensors_in((*args, *kwargs.values()) if kwargs else args)
+        op = tape.begin(operator)
         written = []
         if operator.writes or operator.statistics:
             written = [(t, tape.value_of(t)) for t in operator.written(args, kwargs) if is_plain(t)]
-        device = _device_of(tensors, kwargs)
-        obstacle = self._obstacle(operator, args, kwargs, tensors)
-        if not obstacle and device is not _CPU and not self._on_usual_stream(device):
-            obstacle = "it was made on a side stream"
-        if not obstacle:
-            self._write_recipe(op, args, kwargs, device)
-        if tape.checking:
-            self._check_inputs(tensors, refresh=bool(obstacle))
+        obstacle = self._obstacle(operator, args, kwargs) or self._write_recipe(op, args, kwargs)
         for tensor, old in written:
             tape.before_write(old, tensor)
         if operator.name == "convolution":
             self._release_unread_input(args[0], args[1])
 
-        if tape.checking:
-            synchronize(device)
-            start = time.perf_counter()
-            result = operator.func(*args, **kwargs)
-            synchronize(device)
-            op.seconds = time.perf_counter() - start
-        else:
-            result = operator.func(*args, **kwargs)
+        result = (
+            self._run_checked(op, args, kwargs) if tape.checking else operator.func(*args, **kwargs)
+        )
 
-        self._note_outputs(op, args, tensors_in(result), written, obstacle)
+        for tensor, old in written:
+            self._note_write(op, args, tensor, old, obstacle)
+        if not operator.in_place:
+            self._note_results(op, args, tensors_in(result), obstacle)
         tape.ops.append(op)
-        tape.freed_before.append(freed)
         self._saved_since_op.clear()
         return result
 
-    def _obstacle(self, operator: Operator, args: Args, kwargs: Kwargs, given: list[Tensor]) -> str:
+    def _obstacle(self, operator: Operator, args: Args, kwargs: Kwargs) -> str:
         """Why this call can't be replayed, or nothing if it can."""
         if self.keep_all:
             return self.keep_all
@@ -128,13 +114,11 @@ class Recorder(Observer):
             return f"{operator.name} is not known to be safe to replay"
         if not outside_custom_function():  # Triton and compiled kernels write unseen in there
             return "a custom autograd function made it"
-        if not all(map(is_plain, given)):
-            return f"an input of {operator.name} is not a dense CPU or CUDA tensor"
         if kwargs and not _makes_plain_tensor(kwargs):
             return f"the output of {operator.name} is not a dense CPU or CUDA tensor"
         if operator.condition is not None and not operator.condition(args, kwargs):
             return f"this call of {operator.name} may not repeat itself"
-        if operator.in_place:
+        if operator.in_place and is_plain(args[0]):
             old = self.tape.value_of(args[0])
             if old.external or old.run != self.tape.run:
                 return CHECKPOINT
@@ -149,23 +133,26 @@ class Recorder(Observer):
         stream = current_stream(device)
         return self._streams.setdefault(device, stream) == stream
 
-    def _write_recipe(self, op: Op, args: Args, kwargs: Kwargs, device: torch.device) -> None:
-        operator = op.operator
+    def _write_recipe(self, op: Op, args: Args, kwargs: Kwargs) -> str:
+        """Make `op` replayable, or say why its arguments don't allow that."""
+        operator, inputs = op.operator, []
         blanks = operator.updated_statistics(args) if operator.statistics else ()
-        if operator.overwrites and fills_storage(args[0]):
+        if operator.overwrites and is_plain(args[0]) and fills_storage(args[0]):
             blanks = (0,)
-        op.func = operator.func
-        if blanks:
-            args = tuple(
-                Blank(layout_of(item), item.device) if at in blanks and item is not None else item
-                for at, item in enumerate(args)
-            )
-        op.args = self._capture(args, op)
-        if kwargs:
-            op.kwargs = dict(zip(kwargs, self._capture(kwargs.values(), op), strict=True))
+        try:
+            op.args = self._capture(_with_blanks(args, blanks) if blanks else args, inputs)
+            if kwargs:
+                op.kwargs = dict(zip(kwargs, self._capture(kwargs.values(), inputs), strict=True))
+        except _NotPlainError:
+            return f"an input of {operator.name} is not a dense CPU or CUDA tensor"
+        device = args[0].device if blanks else _device_of(inputs, kwargs)
+        if device is not CPU and device.type == "cuda":
+            if not self._on_usual_stream(device):
+                return "it was made on a side stream"
+            op.cuda = True
+        op.func, op.inputs = operator.func, inputs
         if operator.in_place and not blanks:
-            op.target = op.inputs[0]
-        op.cuda = device is not _CPU and device.type == "cuda"
+            op.target = inputs[0]
         if operator.reads_flags or op.cuda not in self._flags:
             flags = current_flags(op.cuda)
             if flags != self._flags.get(op.cuda):
@@ -174,18 +161,34 @@ class Recorder(Observer):
         if operator.random:
             op.random = RandomState(kwargs.get("generator") or default_generator(device))
             self.tape.random_states.append(op.random)
+        return ""
 
-    def _capture(self, items: Iterable[Any], op: Op) -> list[Any]:
-        """`items` with a view in place of each tensor."""
+    def _capture(self, items: Iterable[Any], inputs: list[Value]) -> list[Any]:
+        """`items` with a value or a view in place of each tensor. The values join `inputs`."""
         captured = []
         for item in items:
-            if isinstance(item, Tensor):
-                item = self.tape.read(item)
-                op.inputs.append(item.value)
-            elif type(item) is list and item and type(item[0]) is not int:
-                item = self._capture(item, op)
+            if issubclass(kind := type(item), Tensor):
+                if not is_plain(item):
+                    raise _NotPlainError
+                value, layout = self.tape.read(item)
+                inputs.append(value)
+                item = value if layout is value.layout else View(value, layout)
+            elif kind is list and item and type(item[0]) is not int:
+                item = self._capture(item, inputs)
             captured.append(item)
         return captured
+
+    def _run_checked(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
+        """Run an op of a plan's first step, and time it."""
+        tensors = tensors_in((*args, *kwargs.values()))
+        self._check_inputs(tensors, refresh=op.func is None)
+        device = _device_of(tensors, kwargs)
+        synchronize(device)
+        start = time.perf_counter()
+        result = op.operator.func(*args, **kwargs)
+        synchronize(device)
+        op.seconds = time.perf_counter() - start
+        return result
 
     def _check_inputs(self, tensors: list[Tensor], *, refresh: bool) -> None:
         """On a plan's first step, look for changes that were made behind our back."""
@@ -201,32 +204,25 @@ class Recorder(Observer):
             if refresh and value is not None and value.recipe is not None:
                 value.checksum = checksum(tensor, value.nbytes)
 
-    def _note_outputs(
-        self,
-        op: Op,
-        args: Args,
-        results: list[Tensor],
-        written: list[tuple[Tensor, Value]],
-        obstacle: str,
-    ) -> None:
-        tape = self.tape
-        for tensor, old in written:
-            if old.overwritten is None:  # two arguments may share a storage
-                new = tape.after_write(old, tensor)
-                if op.target is old:
-                    new.layout = old.layout
-                reason = obstacle or ("" if op.operator.in_place else "it is a running statistic")
-                self._adopt(op, args, 0, new, tensor, reason)
-        if op.operator.in_place:
-            return
-        shortcut = not obstacle and bool(op.operator.statistics) and has_shortcut(op.operator, args)
+    def _note_write(self, op: Op, args: Args, tensor: Tensor, old: Value, obstacle: str) -> None:
+        if old.overwritten is None:  # two arguments may share a storage
+            new = self.tape.after_write(old, tensor)
+            if op.target is old:
+                new.layout = old.layout
+            reason = obstacle or ("" if op.operator.in_place else "it is a running statistic")
+            self._adopt(op, args, 0, new, tensor, reason)
+
+    def _note_results(self, op: Op, args: Args, results: list[Tensor], obstacle: str) -> None:
+        tape, operator = self.tape, op.operator
+        shortcut = operator.statistics and not obstacle and has_shortcut(operator, args)
         for position, tensor in enumerate(results):
             if (not obstacle or is_plain(tensor)) and tape.find(tensor) is None:
-                auxiliary = position and (shortcut or op.operator.name in FUSED)
+                auxiliary = position and (shortcut or operator.name in FUSED)
                 reason = obstacle or ("it is a by-product of its operator" if auxiliary else "")
                 self._adopt(op, args, position, tape.add(tensor), tensor, reason)
         if shortcut:
-            op.func, op.args = normalize_again, op.args[:3] + self._capture(results[1:], op)
+            op.func, op.inputs = normalize_again, (inputs := list(op.inputs))
+            op.args = [*op.args[:3], *self._capture(results[1:], inputs)]
 
     def _adopt(
         self, op: Op, args: Args, position: int, value: Value, tensor: Tensor, reason: str
@@ -234,44 +230,43 @@ class Recorder(Observer):
         """Make `op` the recipe of `value`, unless there is a `reason` not to."""
         if reason:
             value.reason = reason
-            if value.saves:
+            if value.saved:
                 self.tape.keep(value, tensor)
         else:
             value.recipe = op
-            op.outputs.append((position, weakref.ref(value)))
-            if (codec := op.operator.codec(args, tensor)) and fills_storage(tensor):
-                value.codec = codec if tensor.dtype is value.layout[0] else None
+            op.outputs += ((position, weakref.ref(value)),)
+            packs = op.operator.packs or value.layout[0] is torch.bool
+            if packs and tensor.dtype is value.layout[0] and fills_storage(tensor):
+                value.codec = op.operator.codec(args, tensor)
         if self.tape.script is not None:
             self.tape.follow_script(value, tensor)
 
-    def _pack(self, tensor: Tensor) -> Handle:
+    def _pack(self, tensor: Tensor) -> Save:
         tape = self.tape
         with no_torch_function():
-            value = tape.find(tensor) if is_plain(tensor) else None
+            value = tape.find(tensor) if not is_weight(tensor) and is_plain(tensor) else None
             if value is None or value.external:
                 # Detached, or a saved output would hold its own graph in a cycle.
-                held = tensor if tensor.grad_fn is None else tensor.detach()
+                held = (
+                    tensor
+                    if tensor.grad_fn is None
+                    else alias(tensor)
+                    if is_plain(tensor)
+                    else tensor.detach()
+                )
                 save = Save(tape.backward, held, version(tensor), tape.block)
             else:
-                if tensor.is_cuda and not self._on_usual_stream(value.device):
+                if value.device is not CPU and not self._on_usual_stream(value.device):
                     tape.keep(value, tensor, "it is used on a side stream")
-                tape.use(value, tensor)
-                watcher = witness(tensor)
-                save = Save(
-                    tape.backward, watcher, version(watcher), tape.block, layout_of(tensor), value
-                )
-                if value.codec is not None and value.codec.signs_only:
+                save = tape.save(value, tensor)
+                if value.codec is SIGNS:
                     relu = type(tensor.grad_fn).__name__ == "ReluBackward0"
                     save.signs_only = relu and _saved_by_its_maker(tensor)
                 if tape.checking and not _saved_by_its_maker(tensor):
                     self._check_inputs([tensor], refresh=False)
                     self._saved_inputs[id(tensor)] = weakref.ref(tensor), save
-                value.saves.append(save)
-                tape.saves.append(save)
         self._saved_since_op.append((id(tensor), save))
-        handle = Handle(save)
-        save.handle = weakref.ref(handle)
-        return handle
+        return save
 
     def _release_unread_input(self, batch: Tensor, weight: Tensor) -> None:
         """A frozen convolution saves its input, but its backward reads only the shape."""
@@ -279,29 +274,37 @@ class Recorder(Observer):
         if not weight.requires_grad and [key for key, _ in saved] == [id(batch), id(weight)]:
             save = saved[0][1]
             if save.value is not None and fills_storage(batch):
-                save.value.saves.remove(save)
                 save.unread, save.value = save.value.index, None
 
 
 # %% ../../nbs/source/engine/09_recorder.ipynb #8d0c8c73
-_CPU = torch.device("cpu")
+class _NotPlainError(Exception):
+    """An argument is a tensor that a storage and a layout don't describe."""
 
 
-def _device_of(tensors: list[Tensor], kwargs: Kwargs) -> torch.device:
+def _with_blanks(args: Args, positions: tuple[int, ...]) -> list[Any]:
+    items = list(args)
+    for at in positions:
+        if (tensor := args[at]) is not None:
+            items[at] = Blank(layout_of(tensor), tensor.device)
+    return items
+
+
+def _device_of(inputs: Sequence[Tensor | Value], kwargs: Kwargs) -> torch.device:
     """The device that an operator runs on. It may take scalars from the CPU."""
     device: torch.device | None = kwargs.get("device")
     if device is not None:
         unnumbered = device.type == "cuda" and device.index is None
         return torch.device("cuda", torch.cuda.current_device()) if unnumbered else device
-    for tensor in tensors:
-        if tensor.is_cuda:
-            return tensor.device
-    return _CPU
+    for each in inputs:
+        if each.device is not CPU and each.device.type == "cuda":
+            return each.device
+    return CPU
 
 
 def _makes_plain_tensor(kwargs: Kwargs) -> bool:
     dense = kwargs.get("layout") in (None, torch.strided)
-    return dense and (kwargs.get("device") or _CPU).type in ("cpu", "cuda")
+    return dense and (kwargs.get("device") or CPU).type in ("cpu", "cuda")
 
 
 def _saved_by_its_maker(tensor: Tensor) -> bool:

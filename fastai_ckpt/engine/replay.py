@@ -12,11 +12,11 @@ from operator import attrgetter
 from torch import Tensor
 
 from ..errors import CheckpointError
-from ..internals import no_autocast, no_autograd, no_torch_function, tensors_in, version
+from ..internals import as_recorded, no_torch_function, tensors_in, version
 from ..meter import CpuMeter, running_meter
 from .checksum import checksum
 from .settings import current_flags, using_flags
-from .values import Fate, Op, Value, View, copy_of
+from .values import HOLD, KEEP, PACK, Op, Value, copy_of, resolve
 
 STEPPED = -1  # stands in for the version of weights that an optimizer has stepped
 
@@ -62,8 +62,9 @@ def _recipes_for(targets: Iterable[Value]) -> tuple[list[Op], dict[Value, int]]:
         if value.tensor is None and recipe is not None and recipe not in recipes:
             recipes.add(recipe)
             for source in recipe.inputs:
-                reads[source] = reads.get(source, 0) + 1
-            stack += recipe.inputs
+                if source.tensor is None:
+                    reads[source] = reads.get(source, 0) + 1
+                    stack.append(source)
     return sorted(recipes, key=attrgetter("index"), reverse=True), reads
 
 
@@ -76,11 +77,13 @@ def _run(
 ) -> None:
     bases = {}
     for source in op.inputs:
-        bases[source] = scratch[source] if source in scratch else stored(source)
-        reads[source] -= 1
-        if not reads[source]:
-            del reads[source]
-            scratch.pop(source, None)
+        if source in scratch:
+            reads[source] -= 1
+            bases[source] = scratch[source]
+            if not reads[source]:
+                del reads[source], scratch[source]
+        else:
+            bases[source] = stored(source)
     if (target := op.target) is None:
         results = tensors_in(op.call(bases))
     else:
@@ -89,9 +92,7 @@ def _run(
         op.call(bases)
         results = [bases[target]]
     if meter is not None:
-        views = [item for item in op.args[:2] if type(item) is View]
-        operands = [value.view(bases[value], layout) for value, layout in views]
-        meter.count_op(op.operator.name, operands, results)
+        meter.count_op(op.operator.name, resolve(op.args[:2], bases), results)
     for position, reference in op.outputs:
         value = reference()
         if value is None or value.recipe is not op or value.tensor is not None:
@@ -99,17 +100,18 @@ def _run(
         tensor = results[position]
         if value.checksum is not None:
             _verify(value, op, tensor)
-        if value.fate is Fate.PACK:
+        if value.fate is PACK:
             value.pack(tensor)
-        if remember and value.fate in (Fate.KEEP, Fate.HOLD):
+        if remember and (value.fate is HOLD or value.fate is KEEP):
             value.settle(tensor)
+            reads.pop(value, None)
         elif value in reads:
             scratch[value] = tensor
 
 
 def _replay(todo: list[Op], reads: dict[Value, int], remember: bool) -> dict[Value, Tensor]:
     scratch: dict[Value, Tensor] = {}
-    with no_autograd(), no_autocast(), no_torch_function():
+    with as_recorded(), no_torch_function():
         meter, in_force = running_meter(), None
         while todo:
             op = todo.pop()

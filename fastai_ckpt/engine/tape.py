@@ -9,19 +9,33 @@ __all__ = ["CHECKPOINT", "Tape"]
 import dataclasses
 import weakref
 from collections.abc import Mapping
-from typing import NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
+
+from fastai_ckpt.engine.values import (
+    CPU,
+    HOLD,
+    KEEP,
+    PACK,
+    REDO,
+    Fate,
+    Layout,
+    Op,
+    Value,
+    copy_of,
+    layout_of,
+    on_storage,
+)
 
 from ..errors import CheckpointError
-from ..internals import alias, base_of, next_sequence_nr, unobserved
+from ..internals import alias, is_weight, next_sequence_nr, unobserved, version, witness
 from .checksum import checksum
+from .operators import Operator
 from .replay import restore
 from .saves import Backward, Save, pending
 from .script import Script
 from .settings import RandomState
-from .values import Fate, Op, Value, View, copy_of, layout_of, on_storage
 
 CHECKPOINT = "it is a checkpoint"
 _SMALL = 16_384  # bytes: buffers up to this size are copied, as the next call may update them
@@ -40,19 +54,33 @@ class Tape:
         self.ops: list[Op] = []
         self.values: list[Value] = []
         self.inputs: list[Value] = []
-        self.saves: list[Save] = []
+        self.saves: list[Save] = []  # of activations, once the tape is closed
         self.backward = Backward()
         self.first_node = next_sequence_nr()
         self.block = "model"
         self.run = 0
         self.revoked: set[int] = set()  # values that were kept until the script was left
-        # The storages that have died, and how many had before each op. The callback is C code,
-        # because Ctrl-C is lost if it arrives inside a weakref callback written in Python.
+        # The storages that have died. The callback is C code, because
+        # Ctrl-C is lost if it arrives inside a weakref callback written in Python.
         self.freed: list[weakref.ref[torch.UntypedStorage]] = []
-        self.freed_before: list[int] = []
         self.originals: dict[int, tuple[Tensor, Tensor]] | None = {} if undoable else None
         self.random_states: list[RandomState] = []
         self._current: dict[int, Value] = {}  # by the id of the storage
+        self._saves: list[weakref.ref[Save]] = []
+        self._trail: list[object] = []  # each operator, and the values that are read or saved
+
+    def begin(self, operator: Operator) -> Op:
+        """The op that is about to run. It joins the tape once it has."""
+        index, script = len(self.ops), self.script
+        if script is not None and not script.expects(index, operator):
+            self.leave_script()
+        if index == self.max_ops:
+            raise CheckpointError(
+                f"MemoryAware plans at most {self.max_ops:,} operators, and this forward pass has "
+                "more. Use a strategy that needs no planning, such as Uniform(2)."
+            )
+        self._trail.append(operator)
+        return Op(operator, index, self.block, len(self.freed))
 
     def find(self, tensor: Tensor) -> Value | None:
         """The value that `tensor` holds now, if the tape has met its storage."""
@@ -63,18 +91,17 @@ class Tape:
     def add(self, tensor: Tensor, previous: Value | None = None) -> Value:
         """Start a value on the storage of `tensor`, which held `previous` until now."""
         storage = tensor.untyped_storage()
-        value = Value(
+        value = self._current[id(storage)] = Value(
             len(self.values),
             storage.nbytes(),
             layout_of(tensor),
-            tensor.device,
+            CPU if tensor.is_cpu else tensor.device,
             previous.origin if previous else weakref.ref(storage, self.freed.append),
             len(self.ops),
             self.block,
             self.run,
         )
         self.values.append(value)
-        self._current[id(storage)] = value
         return value
 
     def value_of(self, tensor: Tensor) -> Value:
@@ -90,26 +117,46 @@ class Tape:
         if value.recipe is not None:
             value.recipe, value.packed, value.reason = None, None, reason
         if value.tensor is None:
-            value.tensor, value.layout = alias(tensor), layout_of(tensor)
-            small = value.external and value.nbytes <= _SMALL
-            if small and not isinstance(base_of(tensor), nn.Parameter) and value not in self.inputs:
-                value.tensor, value.copied = copy_of(value.tensor), True
+            self._hold(value, tensor, layout_of(tensor))
 
-    def use(self, value: Value, tensor: Tensor) -> None:
-        """Make sure that `value` can be had in the backward pass."""
+    def _hold(self, value: Value, tensor: Tensor, layout: Layout) -> None:
+        value.tensor, value.layout = alias(tensor), layout
+        small = value.external and value.nbytes <= _SMALL
+        if small and not is_weight(tensor) and value not in self.inputs:
+            value.tensor, value.copied = copy_of(value.tensor), True
+
+    def _use(self, value: Value, tensor: Tensor) -> Layout:
+        """Make sure that `value` can be had in the backward pass. Return how `tensor` reads it."""
         if value.recipe is None or value.run != self.run:
             self.keep(value, tensor)
         elif self.checking:
             # The latest checksum counts, so that a write behind our back makes the replay fail.
             value.checksum = checksum(tensor, value.nbytes)
+        self._trail.append(value.index)
+        layout = layout_of(tensor)
+        return value.layout if layout == value.layout else layout
 
-    def read(self, tensor: Tensor) -> View:
+    def read(self, tensor: Tensor) -> tuple[Value, Layout]:
         """A lasting reference to what `tensor` holds now."""
-        value = self.value_of(tensor)
-        self.use(value, tensor)
+        value = self.find(tensor)
+        if value is None:  # most often a weight
+            value = self.add(tensor)
+            value.external, value.readers = True, 1
+            self._hold(value, tensor, value.layout)
+            return value, value.layout
         value.readers += 1
-        value.last_read = len(self.ops)
-        return View(value, layout_of(tensor))
+        return value, self._use(value, tensor)
+
+    def save(self, value: Value, tensor: Tensor) -> Save:
+        """What autograd is to hold in place of `tensor`, an activation."""
+        layout, watcher = self._use(value, tensor), witness(tensor, value.device)
+        save = Save(self.backward, watcher, version(watcher), self.block, layout, value)
+        value.saved = True
+        self._saves.append(weakref.ref(save))
+        return save
+
+    def _live_saves(self) -> list[Save]:
+        return [save for reference in self._saves if (save := reference())]
 
     def before_write(self, value: Value, tensor: Tensor) -> None:
         """Rescue the content of `value`, if it is needed, before an op changes `tensor`."""
@@ -126,10 +173,10 @@ class Tape:
         """Start the value that an op has just written over `old`."""
         new = self.add(tensor, old)
         new.external, old.overwritten = old.external, len(self.ops)
-        # Plain autograd would see the new content too, if its version check lets it.
-        new.saves, old.saves = old.saves, []
-        for save in new.saves:
-            save.value, save.signs_only = new, False
+        if old.saved:  # plain autograd would see the new content too, if its version check lets it
+            for save in self._live_saves():
+                if save.value is old:
+                    save.value, save.signs_only, new.saved = new, False, True
         if not old.readers:
             old.tensor = None
         return new
@@ -141,11 +188,11 @@ class Tape:
             self.leave_script()
         elif value.recipe is not None:
             fate = self.script.fates.get(value.index)
-            if fate is Fate.KEEP:
+            if fate is KEEP:
                 value.tensor = alias(tensor)
-                if layout_of(tensor) != value.layout:  # an in-place op wrote through a view
+                if value.recipe.target and layout_of(tensor) != value.layout:  # written via a view
                     value.tensor.data = on_storage(tensor.untyped_storage(), value.layout)
-            elif fate is Fate.PACK and value.codec is not None:
+            elif fate is PACK and value.codec is not None:
                 value.pack(tensor)
 
     def leave_script(self) -> None:
@@ -159,37 +206,28 @@ class Tape:
 
     def path(self) -> int:
         """A hash that tells this path through the model from others."""
-        wiring = [(op.operator, *[value.index for value in op.inputs]) for op in self.ops]
-        saved = [(save.value and save.value.index, save.signs_only) for save in self.saves]
-        return hash((*wiring, *saved))
-
-    def refuse_length(self) -> NoReturn:
-        """Give up on a forward pass that is too long to plan."""
-        raise CheckpointError(
-            f"MemoryAware plans at most {self.max_ops:,} operators, and this forward pass has "
-            "more. Use a strategy that needs no planning, such as Uniform(2)."
-        )
+        return hash((*self._trail, *[save.value and save.signs_only for save in self.saves]))
 
     def close(self) -> None:
         """Take stock at the end of the forward pass."""
-        discarded = {save for save in self.saves if save.handle and save.handle() is None}
-        self.saves = [save for save in self.saves if save not in discarded]
+        self.saves = self._live_saves()
         for value in self.values:
-            if discarded:
-                value.saves = [save for save in value.saves if save not in discarded]
-            # What the caller still holds, it may write to unseen, and autograd would see that.
-            dropped = value.saves and value.tensor is None
-            if dropped and (storage := value.origin()) is not None:
-                tensor = alias(value.saves[0].tensor)  # the witness has the right version counter
-                tensor.data = on_storage(storage, value.layout)
-                self.keep(value, tensor, "your code still holds it")
+            value.saved = False
+        for save in self.saves:
+            if (value := save.value) is not None:
+                value.saved = True
+                # What the caller still holds, it may write to unseen, and autograd would see that.
+                if value.tensor is None and (storage := value.origin()) is not None:
+                    tensor = alias(save.tensor)  # the witness has the right version counter
+                    tensor.data = on_storage(storage, value.layout)
+                    self.keep(value, tensor, "your code still holds it")
 
     def catch_up(self, fates: Mapping[int, Fate]) -> None:
         """Rebuild the values that `fates` keeps or packs, after they have all been dropped."""
         for value in self.values:
             fate = fates.get(value.index)
-            value.fate = fate if fate in (Fate.KEEP, Fate.PACK) else Fate.REDO
-        restore(value for value in self.values if value.fate is not Fate.REDO)
+            value.fate = fate if fate in (KEEP, PACK) else REDO
+        restore(value for value in self.values if value.fate is not REDO)
 
     def undo(self) -> None:
         """Take back what the forward pass did to weights, buffers and generators."""
@@ -201,41 +239,42 @@ class Tape:
 
     def seal(self, fates: Mapping[int, Fate]) -> None:
         """Let go of everything, so that only what autograd's saves lead to stays alive."""
+        unpacked = {}
         for value in self.values:
             if value.tensor is not None:
                 value.settle(value.tensor)
                 if value.external:
                     self.backward.externals.append(weakref.ref(value))
             elif value.packed is not None:
-                _unpack_later(value)
+                unpacked[value] = _unpack_later(value)
+            elif (fate := fates.get(value.index)) is None:
+                value.fate = HOLD if value.saved or value.readers > 1 else REDO
             else:
-                shared = value.saves or value.readers > 1
-                fate = fates.get(value.index, Fate.HOLD if shared else Fate.REDO)
-                value.fate = max(fate, Fate.HOLD)
-            value.saves = []
+                value.fate = REDO if fate is REDO else HOLD
+        for save in self.saves if unpacked else ():
+            if save.signs_only and save.value in unpacked:
+                save.value = unpacked[save.value]
         self.backward.expected = True
         pending.add(self.backward)
         self.ops, self.values, self.inputs, self.saves = [], [], [], []
-        self._current, self.originals = {}, None
+        self._current, self._saves, self.originals = {}, [], None
 
 
 # %% ../../nbs/source/engine/08_tape.ipynb #c9befe04
-def _unpack_later(value: Value) -> None:
-    """Turn the packed form of `value` into a recipe."""
+def _unpack_later(value: Value) -> Value:
+    """Turn the packed form of `value` into a recipe. Return the value that it makes."""
     assert value.codec is not None and value.recipe is not None
     codec, layout, packed, producer = value.codec, value.layout, value.packed, value.recipe
-    value.packed, value.fate = None, Fate.REDO
+    value.packed, value.fate = None, REDO
     if codec.signs_only:  # good enough for ReLU's own backward, but not for any other reader
-        saves = [save for save in value.saves if save.signs_only]
-        value = dataclasses.replace(value, checksum=None, saves=[])
-        for save in saves:
-            save.value = value
-    value.fate = Fate.HOLD
+        value = dataclasses.replace(value, checksum=None)
+    value.fate = HOLD
     value.recipe = Op(
         producer.operator,
         producer.index,
         producer.block,
         func=lambda bits: on_storage(codec.unpack(bits, layout[0]).untyped_storage(), layout),
         args=[packed],
-        outputs=[(0, weakref.ref(value))],
+        outputs=((0, weakref.ref(value)),),
     )
+    return value

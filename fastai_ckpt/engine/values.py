@@ -4,6 +4,11 @@
 
 # %% auto #0
 __all__ = [
+    "CPU",
+    "HOLD",
+    "KEEP",
+    "PACK",
+    "REDO",
     "Blank",
     "Fate",
     "Layout",
@@ -14,13 +19,14 @@ __all__ = [
     "fills_storage",
     "layout_of",
     "on_storage",
+    "resolve",
 ]
 
 # %% ../../nbs/source/engine/03_values.ipynb #dafd0810
 import enum
 import weakref
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -32,6 +38,7 @@ from .operators import Kwargs, Operator
 from .packing import Codec
 from .settings import Flags, RandomState
 
+CPU = torch.device("cpu")  # values share this one, so that `is` can tell
 Layout = tuple[torch.dtype, int, tuple[int, ...], tuple[int, ...]]  # dtype, offset, size, stride
 
 
@@ -55,19 +62,18 @@ def copy_of(tensor: Tensor) -> Tensor:
     storage = tensor.untyped_storage()
     with unobserved():
         if tensor.nbytes == storage.nbytes() and tensor.is_contiguous():
-            copy = tensor.clone()
-            if copy.stride() == tensor.stride():
-                return copy
+            return tensor.clone()  # which keeps the strides of a dense tensor
         return on_storage(storage.clone(), layout_of(tensor))
 
 
 def fills_storage(tensor: Tensor) -> bool:
     """Whether `tensor` covers each byte of its storage exactly once."""
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
+    if not tensor.is_contiguous():
+        expected = 1
+        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+            if size != 1 and stride != expected:
+                return False
+            expected *= size
     return tensor.nbytes == tensor.untyped_storage().nbytes()
 
 
@@ -79,6 +85,9 @@ class Fate(enum.IntEnum):
     PACK = 1  # it stays in memory, in fewer bits
     HOLD = 2  # it is dropped, rebuilt once and held until its last use
     REDO = 3  # it is dropped, and rebuilt for each use
+
+
+KEEP, PACK, HOLD, REDO = Fate
 
 
 # %% ../../nbs/source/engine/03_values.ipynb #81dd1e43
@@ -97,15 +106,14 @@ class Value:
     external: bool = False  # its storage is older than the forward pass
     recipe: "Op | None" = None
     reason: str = ""  # why it has no recipe
-    fate: Fate = Fate.HOLD
+    fate: Fate = HOLD
     codec: Codec | None = None
     tensor: Tensor | None = None
     packed: Tensor | None = None
     copied: bool = False  # `tensor` is our own copy of the storage
     version: int | None = None  # of `tensor`, once no write to it is expected
-    saves: list[Any] = field(default_factory=list)  # autograd's handles, during the forward pass
+    saved: bool = False  # by autograd
     readers: int = 0
-    last_read: int = -1
     overwritten: int | None = None  # by this op
     checksum: int | None = None
     ledger: Ledger | None = None  # counts its tensor, if anyone wants statistics
@@ -132,8 +140,9 @@ class Value:
             self.packed = self.codec.pack(on_storage(tensor.untyped_storage(), flat))
 
 
-class View(NamedTuple):
-    """An argument of a recipe that is a tensor."""
+@dataclass(slots=True)
+class View:
+    """A value, read with some layout. A recipe that reads it with its own names just the value."""
 
     value: Value
     layout: Layout
@@ -152,19 +161,20 @@ class Blank(NamedTuple):
 
 
 # %% ../../nbs/source/engine/03_values.ipynb #53eb9dfd
-@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)
 class Op:
     """One call of an operator, with all that is needed to make it again."""
 
     operator: Operator
     index: int
     block: str
+    freed: int = 0  # how many of the tape's storages had died before it
     func: Callable[..., Any] | None = None  # what to replay, if anything
-    args: list[Any] = field(default_factory=list)
-    kwargs: Kwargs = field(default_factory=dict)
-    inputs: list[Value] = field(default_factory=list)
+    args: Sequence[Any] = ()
+    kwargs: Kwargs | None = None
+    inputs: Sequence[Value] = ()
     target: Value | None = None  # the input that it changes in place
-    outputs: "list[tuple[int, weakref.ref[Value]]]" = field(default_factory=list)  # by position
+    outputs: "tuple[tuple[int, weakref.ref[Value]], ...]" = ()  # each with its position
     cuda: bool = False
     flags: Flags | None = None
     random: RandomState | None = None
@@ -173,24 +183,26 @@ class Op:
     def call(self, bases: dict[Value, Tensor]) -> Any:
         """Run it on `bases`, which holds a tensor for each of its inputs."""
         assert self.func is not None
-        args, kwargs = _resolve(self.args, bases), self.kwargs
-        if kwargs:
-            kwargs = dict(zip(kwargs, _resolve(kwargs.values(), bases), strict=True))
+        args, kwargs = resolve(self.args, bases), {}
+        if self.kwargs:
+            kwargs = dict(zip(self.kwargs, resolve(self.kwargs.values(), bases), strict=True))
         if self.random is None:
             return self.func(*args, **kwargs)
         with self.random.revisited():
             return self.func(*args, **kwargs)
 
 
-def _resolve(items: Iterable[Any], bases: dict[Value, Tensor]) -> list[Any]:
+def resolve(items: Iterable[Any], bases: dict[Value, Tensor]) -> list[Any]:
+    """The arguments of a recipe, with tensors in their places."""
     resolved = []
     for item in items:
         kind = type(item)
-        if kind is View:
-            value, layout = item
-            item = value.view(bases[value], layout)
-        elif kind is list:
-            item = _resolve(item, bases)
+        if kind is Value:
+            item = bases[item]
+        elif kind is View:
+            item = item.value.view(bases[item.value], item.layout)
+        elif kind is list and item and type(item[0]) is not int:
+            item = resolve(item, bases)
         elif kind is Blank:
             item = item.make()
         resolved.append(item)

@@ -34,7 +34,7 @@ def count_activations(tape: Tape) -> Tally:
     """Count what the backward pass will find in memory, and what it will have to rebuild."""
     tally = Tally()
     unread = {save.unread for save in tape.saves}
-    needed: set[Value] = {*tape.inputs, *(value for value in tape.values if value.saves)}
+    needed: set[Value] = {*tape.inputs, *(value for value in tape.values if value.saved)}
     replayed: set[Op] = set()
     for value in reversed(tape.values):
         if value.external and value not in tape.inputs:
@@ -53,7 +53,7 @@ def count_activations(tape: Tape) -> Tally:
             if value.reason not in ("", CHECKPOINT):
                 tally.forced[value.block, value.reason] += kept
         tally.kept[value.block] += kept
-        if value.saves or value.index in unread:
+        if value.saved or value.index in unread:
             tally.dropped[value.block] += max(value.nbytes - kept, 0)
     return tally
 

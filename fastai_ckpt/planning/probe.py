@@ -129,7 +129,7 @@ def _zeros_for(value: Value) -> Tensor:
 
 
 def _signature(item: Any) -> Hashable:
-    if isinstance(item, View | Blank):
+    if isinstance(item, Value | View | Blank):
         dtype, _, size, stride = item.layout
         return dtype, size, stride
     if isinstance(item, list | tuple):
@@ -146,7 +146,7 @@ def probe_op(op: Op, gauge: Gauge) -> Cost | None:
             bases[op.target] = _zeros_for(op.target)
         return lambda: op.call(bases)
 
-    arguments = _signature([op.args, list(op.kwargs.items()), op.flags])
+    arguments = _signature([op.args, list((op.kwargs or {}).items()), op.flags])
     try:
         with using_flags(op.cuda, op.flags or current_flags(op.cuda)):
             return _measure((op.func, gauge.device, arguments), prepare, gauge)

@@ -16,10 +16,18 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from fastai_ckpt.internals import (
+    base_of,
+    gradient_slots,
+    is_builtin,
+    is_weight,
+    packed_by,
+    sequence_nr,
+)
+
 from ..devices import bytes_of, is_out_of_memory
 from ..engine.saves import Save, unpack
 from ..engine.values import Blank, fills_storage
-from ..internals import base_of, gradient_slots, is_builtin, packed_by, sequence_nr
 from .probe import Gauge
 from .progress import Progress
 from .trace import Moment
@@ -157,7 +165,7 @@ class _Rehearsal:
                 self.for_weights.pop(edges[0], None)
             return None
         packed = list(packed_by(node))
-        ours = [item.save for item, hook in packed if hook is unpack]
+        ours = [save for save, hook in packed if hook is unpack]
         saves = [save for save in ours if save.layout is not None]
         # Another library's hook, such as torch.utils.checkpoint's, may run the user's code.
         callable_here = is_builtin(node) and all(hook in (None, unpack) for _, hook in packed)
@@ -165,9 +173,7 @@ class _Rehearsal:
         moment = Moment(
             carried=self.gauge.live - self.baseline,
             carried_weights=sum(self.for_weights.values()),
-            weight_bytes=bytes_of(
-                s.tensor for s in ours if isinstance(base_of(s.tensor), nn.Parameter)
-            ),
+            weight_bytes=bytes_of(s.tensor for s in ours if is_weight(s.tensor)),
         )
         asked: list[Save] = []
         try:

@@ -15,9 +15,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..engine.values import Fate
+from ..engine.values import HOLD, KEEP, PACK, REDO, Fate
 from .progress import Progress
-from .simulate import HOLD, KEEP, PACK, REDO, Simulation
+from .simulate import Simulation
 from .trace import Trace
 
 _EFFORT = 60_000  # effects to work out, in improving on the first plan that fits

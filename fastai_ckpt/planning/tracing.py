@@ -35,7 +35,7 @@ def trace_step(
         for op in tape.ops:
             progress.update("measuring operators", op.index / len(tape.ops))
             costs.append(probe_op(op, gauge) if op.func is not None else None)
-        packings = {value: probe_packing(value, gauge) for value in tape.values if _packable(value)}
+        packings = {value: probe_packing(value, gauge) for value in _packable(tape)}
         return costs, packings, rehearse(outputs, tape.first_node, gauge, progress)
 
     costs, packings, nodes = gauged(device, measure, progress)
@@ -48,11 +48,15 @@ def trace_step(
     return builder.trace
 
 
-def _packable(value: Value) -> bool:
-    if value.codec is None or value.recipe is None:
-        return False
-    only_signs_saved = bool(value.saves) and all(save.signs_only for save in value.saves)
-    return only_signs_saved or not value.codec.signs_only
+def _packable(tape: Tape) -> list[Value]:
+    saved_whole = {save.value for save in tape.saves if not save.signs_only}
+    return [
+        value
+        for value in tape.values
+        if value.codec is not None
+        and value.recipe is not None
+        and (not value.codec.signs_only or (value.saved and value not in saved_whole))
+    ]
 
 
 # %% ../../nbs/source/planning/06_tracing.ipynb #9663b19a
@@ -144,6 +148,8 @@ class _Builder:
         """How long the model's own code holds each value, and what we add to that."""
         tape, trace = self.tape, self.trace
         died = {id(reference): order for order, reference in enumerate(tape.freed)}
+        freed_before = [op.freed for op in tape.ops]
+        last_read = {value: op.index for op in tape.ops for value in op.inputs}
         for value, activation in zip(tape.values, trace.activations, strict=True):
             if value.tensor is not None and activation.pinned_until is None:
                 activation.pinned_until = trace.turn
@@ -155,9 +161,9 @@ class _Builder:
             elif _survives(value):
                 self._add_survivor(value, activation)
             elif value.index in tape.revoked or id(value.origin) not in died:  # we held it
-                activation.held_until = max(value.last_read, value.born)
+                activation.held_until = last_read.get(value, value.born)
             else:
-                after = bisect.bisect_right(tape.freed_before, died[id(value.origin)])
+                after = bisect.bisect_right(freed_before, died[id(value.origin)])
                 activation.held_until = max(after - 1, value.born)
         # The last step's survivors may live into this forward pass, and `catch_up` runs beside
         # this step's. The originals are the copies that `undo` needs.
