@@ -28,7 +28,6 @@ from fastai_ckpt.planning.strategies import (
     MemoryAware,
     NoCheckpointing,
     Strategy,
-    WholeSegments,
     check_strategy,
 )
 
@@ -90,11 +89,11 @@ class Checkpointer:
     def __reduce__(self) -> tuple[type, tuple[Strategy]]:
         return Checkpointer, (self.strategy,)  # plans belong to one machine, and are made again
 
-    def bind(self, model: nn.Module) -> Structure:
+    def bind(self, model: nn.Module, modules: list[nn.Module] | None = None) -> Structure:
         """Find the blocks of `model` and check the strategy against them, unless that is done."""
+        modules = modules or all_modules(model)
         while isinstance(model, nn.parallel.DistributedDataParallel):
-            model = model.module
-        modules = all_modules(model)
+            model, modules = model.module, modules[1:]
         if self._structure is None or modules != self._modules:
             structure = Structure(model)
             added = {name for pattern in self.added for name in structure.resolve(pattern)}
@@ -152,7 +151,7 @@ class Step:
     ) -> None:
         modules = all_modules(model)
         check_supported(modules)
-        structure = checkpointer.bind(model)
+        structure = checkpointer.bind(model, modules)
         self.checkpointer, self.planner = checkpointer, checkpointer.planner
         self.call = Call.describe(model, modules, inputs, optimizing, loaded)
         self._entry = self.planner.expected(self.call.situation)
@@ -194,9 +193,7 @@ class Step:
         tape.random_states.append(RandomState(default_generator(self.call.device)))
         if isinstance(self._strategy, NoCheckpointing):
             self._recorder.keep_all = "the strategy keeps everything"
-        ignores_blocks = self._searching or self._strategy == WholeSegments(1)
-        if tape.checking or self._observed or not ignores_blocks:
-            self.runs.start()
+        self.runs.start()
         # Reference counts free the tape. The collector would only age its thousands of objects,
         # until they set off full collections that cost more than the recording itself.
         gc.disable()
@@ -228,14 +225,13 @@ class Step:
         with no_torch_function():
             tape.close()
             fates = {}
-            if self._is_one_run():
+            if self._entry is None and self._is_one_run():
                 self.planner.warn_once(
                     f"{self._strategy!r} saves no memory here: it makes the whole "
                     "model one run, which backward rebuilds at once. Keep more checkpoints."
                 )
             if next_sequence_nr() > tape.first_node:  # or there will be no backward pass
-                blocks = [block.name for block in self.runs.walk.blocks]
-                script = self.planner.settle(self.call, tape, self._roots(outputs), blocks)
+                script = self.planner.settle(self.call, tape, self._roots(outputs))
                 tape.backward.on_success.append(script.mark_verified)
                 fates = script.fates
             if self.checkpointer.on_step is not None:

@@ -68,7 +68,7 @@ _Key, _frames = _C.DispatchKey, _C._dynamo.eval_frame
 no_torch_function: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 no_autocast: Callable[[], AbstractContextManager[None]] = _C._DisableAutocast
-_STRIDED = torch.strided
+_STRIDED, _Parameter = torch.strided, nn.Parameter
 
 
 def is_plain(tensor: Tensor) -> bool:
@@ -77,7 +77,7 @@ def is_plain(tensor: Tensor) -> bool:
         tensor.layout is _STRIDED
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_nested or tensor.is_quantized or tensor._python_dispatch)  # type: ignore[attr-defined]
-        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
+        and not (tensor.is_conj() or tensor.is_neg())
     )
 
 
@@ -141,7 +141,7 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def is_weight(tensor: Tensor) -> bool:
     """Whether `tensor` is a parameter, or a view of one."""
-    return issubclass(type(base_of(tensor)), nn.Parameter)  # isinstance would run Python code
+    return type(tensor) is _Parameter or type(tensor._base) is _Parameter
 
 
 def tensors_sharing(storage: torch.UntypedStorage) -> int:

@@ -141,7 +141,7 @@ class CheckpointManager:
             self._check_threshold({name: self._ledger.bytes + bytes_of([tensor])}, tensor.device)
             if step is not None and is_plain(tensor):
                 step.tape.keep(step.tape.value_of(tensor), tensor)
-                self._stored[name] = step.tape.read(tensor)
+                self._stored[name] = step.tape.bookmark(tensor)
             else:
                 self._stored[name] = detached = tensor.detach()
                 self._ledger.add(detached, bytes_of([tensor]))

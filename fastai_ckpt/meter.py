@@ -105,12 +105,16 @@ def _allocating_name(func: Any) -> str | None:
     )
 
 
-_thread = threading.local()
+class _Thread(threading.local):
+    meter: "CpuMeter | None" = None
+
+
+_thread = _Thread()
 
 
 def running_meter() -> "CpuMeter | None":
     """The meter that is counting this thread's batch, if any."""
-    return getattr(_thread, "meter", None)
+    return _thread.meter
 
 
 class CpuMeter(Observer):

@@ -30,6 +30,7 @@ class RunCutter:
     ) -> None:
         self.walk = Walk(structure)
         self.cuts = 0
+        self._needs_runs = not isinstance(strategy, MemoryAware)
         self._tape, self._structure, self._strategy = tape, structure, strategy
         self._named, self._bookmark = named, bookmark
         inner = named - {block.name for block in structure.blocks}
@@ -39,37 +40,51 @@ class RunCutter:
         tape.block = structure.blocks[0].name
 
     def start(self) -> None:
-        """Use one global hook, since a hook on a module itself can switch off its fast path."""
+        """Watch the modules, unless a verified script already says where each block begins."""
+        tape = self._tape
+        if tape.script is None or tape.checking or self._bookmark:
+            self._watch()
+        else:
+            tape.ahead, tape.on_leave = tape.script.places[::-1], self._watch
+
+    def _watch(self) -> None:
+        self._tape.on_leave = None
+        for place in self._tape.places:
+            self.walk.enter(place.module)
+        # One global hook, since a hook on a module itself can switch off its fast path.
         self._hook = register_module_forward_pre_hook(self._enter_module)
 
     def stop(self) -> None:
-        """Remove the hook, if there is one."""
+        """Stop watching."""
+        self._tape.advance()
+        self._tape.on_leave = None
         if self._hook is not None:
             self._hook.remove()
 
     def enter_loss(self) -> None:
         """Start the last run, which is the loss."""
-        self._tape.block = "loss"
-        self._start_run()
-
-    def _start_run(self) -> None:
-        self._tape.run += not isinstance(self._strategy, MemoryAware)  # which needs no runs
+        tape = self._tape
+        tape.advance()
+        tape.block, tape.run, tape.ahead = "loss", tape.run + self._needs_runs, []
 
     def _enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return
+        if id(module) not in self._structure.by_module and id(module) not in self._inner:
+            return
         tape, name = self._tape, self._inner.get(id(module))
         cut = name is not None
         if block := self.walk.enter(module):
-            name = tape.block = block.name
+            name = block.name
             if block.number:
                 cut |= name in self._named or self._strategy.keeps(block, self._structure)
             else:  # the model's inputs, which we may have put down to another block
                 for value in tape.values:
                     value.block = name
-        if cut:
-            self.cuts += 1
-            self._start_run()
+        tape.enter(
+            module, block.name if block else tape.block, tape.run + (cut and self._needs_runs)
+        )
+        self.cuts += cut
         if name is not None and (cut or self._bookmark):
             with no_torch_function():
                 self._note_inputs(name, list(filter(is_plain, find_tensors(args))), cut)
@@ -79,4 +94,4 @@ class RunCutter:
         for tensor in tensors if cut else ():
             tape.keep(tape.value_of(tensor), tensor)
         if self._bookmark and tensors:
-            tape.backward.bookmarks[name] = tape.read(tensors[0])
+            tape.backward.bookmarks[name] = tape.bookmark(tensors[0])

@@ -49,7 +49,7 @@ def check(function, operands):
     finally:
         recorder.stop()
     assert_identical(comparable(outputs), expected)
-    views = [tape.read(tensor) for tensor in comparable(outputs) if tape.find(tensor)]
+    views = [tape.bookmark(tensor) for tensor in comparable(outputs) if tape.find(tensor)]
     names = {value.recipe.operator.name.removesuffix("_") for value in tape.values if value.recipe}
     values = [value for value in tape.values if value.recipe and value.checksum is not None]
     tape.seal({})

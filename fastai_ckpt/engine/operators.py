@@ -9,6 +9,7 @@ __all__ = [
     "Args",
     "Kwargs",
     "Operator",
+    "aten",
     "describe",
     "has_shortcut",
     "normalize_again",
@@ -74,6 +75,28 @@ _RUNNING_STATISTICS = {
     "batch_norm_gather_stats": (3, 4),
     "batch_norm_gather_stats_with_counts": (3, 4),
     "batch_norm_update_stats": (1, 2),
+}
+aten = torch.ops.aten
+# The same kernels by a quicker way in. The rest of `torch` may pick another overload.
+_BINDINGS: dict[Any, Callable[..., Any]] = {
+    aten.add.Tensor: torch.add,
+    aten.add_.Tensor: Tensor.add_,
+    aten.addmm.default: torch.addmm,
+    aten.bmm.default: torch.bmm,
+    aten.convolution.default: torch.convolution,
+    aten.expand.default: Tensor.expand,
+    aten.gelu.default: torch.nn.functional.gelu,
+    aten.mm.default: torch.mm,
+    aten.mul.Tensor: torch.mul,
+    aten.native_batch_norm.default: torch.native_batch_norm,
+    aten.native_layer_norm.default: torch.native_layer_norm,
+    aten.permute.default: torch.permute,
+    aten.relu.default: torch.relu,
+    aten.relu_.default: torch.relu_,
+    aten.t.default: torch.t,
+    aten.tanh.default: torch.tanh,
+    aten.transpose.int: torch.transpose,
+    aten.view.default: Tensor.view,
 }
 
 
@@ -148,9 +171,9 @@ _described: dict[int, tuple[Operator, Any]] = {}  # by id: an operator's own has
 
 def describe(func: Any) -> Operator:
     """Look an operator up in the tables above and in its schema."""
-    if (key := id(func)) not in _described:
-        _described[key] = _look_up(func), func
-    return _described[key][0]
+    if (known := _described.get(id(func))) is None:
+        known = _described[id(func)] = _look_up(func), func
+    return known[0]
 
 
 def _look_up(func: Any) -> Operator:
@@ -166,12 +189,13 @@ def _look_up(func: Any) -> Operator:
     )
     if namespace != "aten":
         return Operator(func, schema.name, writes=writes)
+    kernel = _BINDINGS.get(func) or kernel_of(func)
     reshapes = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
     if func.is_view or reshapes or name in _METADATA_ONLY:
-        return Operator(kernel_of(func), name, is_view=True)
+        return Operator(kernel, name, is_view=True)
     in_place = name.endswith("_") and writes == ((0, "self"),)
     return Operator(
-        kernel_of(func),
+        kernel,
         name,
         replayable=name.removesuffix("_") in REPLAYABLE and (in_place or not writes),
         condition=_CONDITIONS.get(name),

@@ -8,7 +8,7 @@ __all__ = ["Recorder"]
 # %% ../../nbs/source/engine/09_recorder.ipynb #b4df814a
 import time
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -26,7 +26,6 @@ from fastai_ckpt.engine.operators import (
 from fastai_ckpt.internals import (
     Observer,
     active_pack_hook,
-    alias,
     current_stream,
     is_plain,
     is_weight,
@@ -47,7 +46,7 @@ from .packing import SIGNS
 from .saves import Save, unpack
 from .settings import Flags, RandomState, current_flags, default_generator
 from .tape import CHECKPOINT, Tape
-from .values import CPU, Blank, Op, Value, View, fills_storage, layout_of
+from .values import CPU, Blank, Op, Value, View, Weight, fills_storage, layout_of
 
 
 # %% ../../nbs/source/engine/09_recorder.ipynb #18f37c8b
@@ -87,7 +86,7 @@ class Recorder(Observer):
         op = tape.begin(operator)
         written = []
         if operator.writes or operator.statistics:
-            written = [(t, tape.value_of(t)) for t in operator.written(args, kwargs) if is_plain(t)]
+            written = [(t, tape.find(t)) for t in operator.written(args, kwargs) if is_plain(t)]
         obstacle = self._obstacle(operator, args, kwargs) or self._write_recipe(op, args, kwargs)
         for tensor, old in written:
             tape.before_write(old, tensor)
@@ -99,7 +98,9 @@ class Recorder(Observer):
         )
 
         for tensor, old in written:
-            self._note_write(op, args, tensor, old, obstacle)
+            # Two arguments may share a storage.
+            if old is not None and old.overwritten is None:
+                self._note_write(op, args, tensor, old, obstacle)
         if not operator.in_place:
             self._note_results(op, args, tensors_in(result), obstacle)
         tape.ops.append(op)
@@ -119,8 +120,8 @@ class Recorder(Observer):
         if operator.condition is not None and not operator.condition(args, kwargs):
             return f"this call of {operator.name} may not repeat itself"
         if operator.in_place and is_plain(args[0]):
-            old = self.tape.value_of(args[0])
-            if old.external or old.run != self.tape.run:
+            old = self.tape.find(args[0])
+            if old is None or old.external or old.run != self.tape.run:
                 return CHECKPOINT
             if old.recipe is None and not (operator.overwrites and fills_storage(args[0])):
                 return old.reason
@@ -135,24 +136,24 @@ class Recorder(Observer):
 
     def _write_recipe(self, op: Op, args: Args, kwargs: Kwargs) -> str:
         """Make `op` replayable, or say why its arguments don't allow that."""
-        operator, inputs = op.operator, []
+        operator = op.operator
         blanks = operator.updated_statistics(args) if operator.statistics else ()
         if operator.overwrites and is_plain(args[0]) and fills_storage(args[0]):
             blanks = (0,)
         try:
-            op.args = self._capture(_with_blanks(args, blanks) if blanks else args, inputs)
+            op.args = self._capture(_with_blanks(args, blanks) if blanks else args, op)
             if kwargs:
-                op.kwargs = dict(zip(kwargs, self._capture(kwargs.values(), inputs), strict=True))
+                op.kwargs = dict(zip(kwargs, self._capture(kwargs.values(), op), strict=True))
         except _NotPlainError:
             return f"an input of {operator.name} is not a dense CPU or CUDA tensor"
-        device = args[0].device if blanks else _device_of(inputs, kwargs)
+        device = _device_of(args, kwargs)
         if device is not CPU and device.type == "cuda":
             if not self._on_usual_stream(device):
                 return "it was made on a side stream"
             op.cuda = True
-        op.func, op.inputs = operator.func, inputs
+        op.func = operator.func
         if operator.in_place and not blanks:
-            op.target = inputs[0]
+            op.target = op.inputs[0]
         if operator.reads_flags or op.cuda not in self._flags:
             flags = current_flags(op.cuda)
             if flags != self._flags.get(op.cuda):
@@ -163,26 +164,37 @@ class Recorder(Observer):
             self.tape.random_states.append(op.random)
         return ""
 
-    def _capture(self, items: Iterable[Any], inputs: list[Value]) -> list[Any]:
-        """`items` with a value or a view in place of each tensor. The values join `inputs`."""
+    def _capture(self, items: Iterable[Any], op: Op) -> list[Any]:
+        """`items`, with a lasting reference in place of each tensor."""
         captured = []
         for item in items:
             if issubclass(kind := type(item), Tensor):
-                if not is_plain(item):
-                    raise _NotPlainError
-                value, layout = self.tape.read(item)
-                inputs.append(value)
-                item = value if layout is value.layout else View(value, layout)
+                item = self._refer_to(item, op)
             elif kind is list and item and type(item[0]) is not int:
-                item = self._capture(item, inputs)
+                item = self._capture(item, op)
             captured.append(item)
         return captured
+
+    def _refer_to(self, tensor: Tensor, op: Op) -> Value | View | Weight:
+        if not is_plain(tensor):
+            raise _NotPlainError
+        tape = self.tape
+        if (value := tape.find(tensor)) is None:
+            if is_weight(tensor):
+                weight = Weight(tensor.data, tensor, version(tensor))
+                tape.backward.weights.append(weight)
+                op.weights += (weight,)
+                return weight
+            value = tape.value_of(tensor)
+        op.inputs += (value,)
+        layout = tape.read(value, tensor)
+        return value if layout is value.layout else View(value, layout)
 
     def _run_checked(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """Run an op of a plan's first step, and time it."""
         tensors = tensors_in((*args, *kwargs.values()))
         self._check_inputs(tensors, refresh=op.func is None)
-        device = _device_of(tensors, kwargs)
+        device = _device_of(args, kwargs)
         synchronize(device)
         start = time.perf_counter()
         result = op.operator.func(*args, **kwargs)
@@ -205,12 +217,11 @@ class Recorder(Observer):
                 value.checksum = checksum(tensor, value.nbytes)
 
     def _note_write(self, op: Op, args: Args, tensor: Tensor, old: Value, obstacle: str) -> None:
-        if old.overwritten is None:  # two arguments may share a storage
-            new = self.tape.after_write(old, tensor)
-            if op.target is old:
-                new.layout = old.layout
-            reason = obstacle or ("" if op.operator.in_place else "it is a running statistic")
-            self._adopt(op, args, 0, new, tensor, reason)
+        new = self.tape.after_write(old, tensor)
+        if op.target is old:
+            new.layout = old.layout
+        reason = obstacle or ("" if op.operator.in_place else "it is a running statistic")
+        self._adopt(op, args, 0, new, tensor, reason)
 
     def _note_results(self, op: Op, args: Args, results: list[Tensor], obstacle: str) -> None:
         tape, operator = self.tape, op.operator
@@ -221,8 +232,7 @@ class Recorder(Observer):
                 reason = obstacle or ("it is a by-product of its operator" if auxiliary else "")
                 self._adopt(op, args, position, tape.add(tensor), tensor, reason)
         if shortcut:
-            op.func, op.inputs = normalize_again, (inputs := list(op.inputs))
-            op.args = [*op.args[:3], *self._capture(results[1:], inputs)]
+            op.func, op.args = normalize_again, [*op.args[:3], *self._capture(results[1:], op)]
 
     def _adopt(
         self, op: Op, args: Args, position: int, value: Value, tensor: Tensor, reason: str
@@ -244,28 +254,26 @@ class Recorder(Observer):
     def _pack(self, tensor: Tensor) -> Save:
         tape = self.tape
         with no_torch_function():
-            value = tape.find(tensor) if not is_weight(tensor) and is_plain(tensor) else None
-            if value is None or value.external:
-                # Detached, or a saved output would hold its own graph in a cycle.
-                held = (
-                    tensor
-                    if tensor.grad_fn is None
-                    else alias(tensor)
-                    if is_plain(tensor)
-                    else tensor.detach()
-                )
+            if is_weight(tensor):
+                save = Save(tape.backward, tensor, version(tensor), tape.block)
+            elif is_plain(tensor) and (value := tape.find(tensor)) and not value.external:
+                save = self._pack_activation(value, tensor)
+            else:  # detached, or a saved output would hold its own graph in a cycle
+                held = tensor if tensor.grad_fn is None else tensor.detach()
                 save = Save(tape.backward, held, version(tensor), tape.block)
-            else:
-                if value.device is not CPU and not self._on_usual_stream(value.device):
-                    tape.keep(value, tensor, "it is used on a side stream")
-                save = tape.save(value, tensor)
-                if value.codec is SIGNS:
-                    relu = type(tensor.grad_fn).__name__ == "ReluBackward0"
-                    save.signs_only = relu and _saved_by_its_maker(tensor)
-                if tape.checking and not _saved_by_its_maker(tensor):
-                    self._check_inputs([tensor], refresh=False)
-                    self._saved_inputs[id(tensor)] = weakref.ref(tensor), save
         self._saved_since_op.append((id(tensor), save))
+        return save
+
+    def _pack_activation(self, value: Value, tensor: Tensor) -> Save:
+        if value.device is not CPU and not self._on_usual_stream(value.device):
+            self.tape.keep(value, tensor, "it is used on a side stream")
+        save = self.tape.save(value, tensor)
+        if value.codec is SIGNS:
+            relu = type(tensor.grad_fn).__name__ == "ReluBackward0"
+            save.signs_only = relu and _saved_by_its_maker(tensor)
+        if self.tape.checking and not _saved_by_its_maker(tensor):
+            self._check_inputs([tensor], refresh=False)
+            self._saved_inputs[id(tensor)] = weakref.ref(tensor), save
         return save
 
     def _release_unread_input(self, batch: Tensor, weight: Tensor) -> None:
@@ -290,15 +298,17 @@ def _with_blanks(args: Args, positions: tuple[int, ...]) -> list[Any]:
     return items
 
 
-def _device_of(inputs: Sequence[Tensor | Value], kwargs: Kwargs) -> torch.device:
+def _device_of(args: Args, kwargs: Kwargs) -> torch.device:
     """The device that an operator runs on. It may take scalars from the CPU."""
     device: torch.device | None = kwargs.get("device")
     if device is not None:
         unnumbered = device.type == "cuda" and device.index is None
         return torch.device("cuda", torch.cuda.current_device()) if unnumbered else device
-    for each in inputs:
-        if each.device is not CPU and each.device.type == "cuda":
-            return each.device
+    if args and isinstance(first := args[0], Tensor) and first.ndim:
+        return CPU if first.is_cpu else first.device
+    for tensor in tensors_in(args):
+        if tensor.is_cuda:
+            return tensor.device
     return CPU
 
 

@@ -16,9 +16,9 @@ from torch import Tensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..errors import CheckpointError
-from ..internals import after_backward, is_plain, no_torch_function, version
+from ..internals import after_backward, is_plain, version
 from .replay import STEPPED, rebuild
-from .values import Blank, Layout, Value
+from .values import Blank, Layout, Value, Weight
 
 
 # %% ../../nbs/source/engine/06_saves.ipynb #6761793e
@@ -26,7 +26,8 @@ class Backward:
     """The backward pass that a recorded forward pass is waiting for."""
 
     def __init__(self) -> None:
-        self.externals: list[weakref.ref[Value]] = []  # weights and inputs that recipes read
+        self.externals: list[weakref.ref[Value]] = []  # inputs and buffers that recipes read
+        self.weights: list[Weight] = []
         self.bookmarks: dict[
             str, tuple[Value, Layout]
         ] = {}  # blocks' inputs, held until backward starts
@@ -49,15 +50,18 @@ class Backward:
 pending: "weakref.WeakSet[Backward]" = weakref.WeakSet()
 
 
-def note_step(weights: Iterable[Tensor]) -> None:
-    """Make pending backward passes refuse to replay with `weights`, which are being stepped."""
-    values = [value for waiting in pending for ref in waiting.externals if (value := ref())]
-    if values:
-        stepped = [weight for weight in weights if weight.grad is not None and is_plain(weight)]
-        storages = [weight.untyped_storage() for weight in stepped]
-        identities = set(map(id, storages))
-        for value in values:
-            if not value.copied and id(value.origin()) in identities:
+def note_step(tensors: Iterable[Tensor]) -> None:
+    """Make pending backward passes refuse to replay with `tensors`, which are being stepped."""
+    if not pending:
+        return
+    storages = [t.untyped_storage() for t in tensors if t.grad is not None and is_plain(t)]
+    stepped = set(map(id, storages))
+    for backward in pending:
+        for weight in backward.weights:
+            if id(weight.data.untyped_storage()) in stepped:
+                weight.version = STEPPED
+        for reference in backward.externals:
+            if (value := reference()) and not value.copied and id(value.origin()) in stepped:
                 value.version = STEPPED
 
 
@@ -90,19 +94,18 @@ def unpack(save: Save) -> Tensor:
         return save.stand_in()
     if save.backward.expected:
         save.backward.start()
-    with no_torch_function():
-        if version(save.tensor) != save.version:
-            raise CheckpointError(
-                f"A tensor that {save.block!r} saved for the backward pass has been modified by an "
-                f"inplace operation: it is at version {version(save.tensor)}, not {save.version}. "
-                "Plain training fails here too. Use the out-of-place operator, or change a clone."
-            )
-        if save.layout is None:
-            return save.tensor
-        if (value := save.value) is None:
-            return Blank(save.layout, save.tensor.device).make()
-        if (base := value.tensor) is None:
-            base = rebuild(value)
-            if save.backward.on_rebuild is not None:
-                save.backward.on_rebuild(base)
-        return base if save.layout is value.layout else value.view(base, save.layout)
+    if version(save.tensor) != save.version:
+        raise CheckpointError(
+            f"A tensor that {save.block!r} saved for the backward pass has been modified by an "
+            f"inplace operation: it is at version {version(save.tensor)}, not {save.version}. "
+            "Plain training fails here too. Use the out-of-place operator, or change a clone."
+        )
+    if save.layout is None:
+        return save.tensor
+    if (value := save.value) is None:
+        return Blank(save.layout, save.tensor.device).make()
+    if (base := value.tensor) is None:
+        base = rebuild(value)
+        if save.backward.on_rebuild is not None:
+            save.backward.on_rebuild(base)
+    return base if save.layout is value.layout else value.view(base, save.layout)

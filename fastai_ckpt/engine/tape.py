@@ -8,10 +8,10 @@ __all__ = ["CHECKPOINT", "Tape"]
 # %% ../../nbs/source/engine/08_tape.ipynb #5d0fffa3
 import dataclasses
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastai_ckpt.engine.values import (
     CPU,
@@ -23,6 +23,7 @@ from fastai_ckpt.engine.values import (
     Layout,
     Op,
     Value,
+    Weight,
     copy_of,
     layout_of,
     on_storage,
@@ -34,7 +35,7 @@ from .checksum import checksum
 from .operators import Operator
 from .replay import restore
 from .saves import Backward, Save, pending
-from .script import Script
+from .script import Place, Script
 from .settings import RandomState
 
 CHECKPOINT = "it is a checkpoint"
@@ -59,18 +60,36 @@ class Tape:
         self.first_node = next_sequence_nr()
         self.block = "model"
         self.run = 0
+        self.places: list[Place] = []  # passed so far
+        self.ahead: list[Place] = []  # the script's places, last first, if nobody reports them
+        self.on_leave: Callable[[], None] | None = None  # called when the script is left
         self.revoked: set[int] = set()  # values that were kept until the script was left
         # The storages that have died. The callback is C code, because
         # Ctrl-C is lost if it arrives inside a weakref callback written in Python.
         self.freed: list[weakref.ref[torch.UntypedStorage]] = []
         self.originals: dict[int, tuple[Tensor, Tensor]] | None = {} if undoable else None
         self.random_states: list[RandomState] = []
+        self.rescued_bytes = 0  # copies of weights that the forward pass changed after reading them
         self._current: dict[int, Value] = {}  # by the id of the storage
+        self._weights: dict[int, list[Weight]] = {}  # likewise, but filled only for a write
+        self._indexed = 0  # weights so far
         self._saves: list[weakref.ref[Save]] = []
         self._trail: list[object] = []  # each operator, and the values that are read or saved
 
+    def enter(self, module: nn.Module, block: str, run: int) -> None:
+        """Note that the forward pass has come to `module`."""
+        self.block, self.run = block, run
+        self.places.append(Place(len(self._trail), block, run, module))
+
+    def advance(self) -> None:
+        """Pass the script's places up to this point."""
+        while self.ahead and self.ahead[-1].position <= len(self._trail):
+            self.places.append(place := self.ahead.pop())
+            self.block, self.run = place.block, place.run
+
     def begin(self, operator: Operator) -> Op:
         """The op that is about to run. It joins the tape once it has."""
+        self.advance()
         index, script = len(self.ops), self.script
         if script is not None and not script.expects(index, operator):
             self.leave_script()
@@ -117,13 +136,10 @@ class Tape:
         if value.recipe is not None:
             value.recipe, value.packed, value.reason = None, None, reason
         if value.tensor is None:
-            self._hold(value, tensor, layout_of(tensor))
-
-    def _hold(self, value: Value, tensor: Tensor, layout: Layout) -> None:
-        value.tensor, value.layout = alias(tensor), layout
-        small = value.external and value.nbytes <= _SMALL
-        if small and not is_weight(tensor) and value not in self.inputs:
-            value.tensor, value.copied = copy_of(value.tensor), True
+            value.tensor, value.layout = alias(tensor), layout_of(tensor)
+            small = value.external and value.nbytes <= _SMALL
+            if small and not is_weight(tensor) and value not in self.inputs:
+                value.tensor, value.copied = copy_of(value.tensor), True
 
     def _use(self, value: Value, tensor: Tensor) -> Layout:
         """Make sure that `value` can be had in the backward pass. Return how `tensor` reads it."""
@@ -136,19 +152,19 @@ class Tape:
         layout = layout_of(tensor)
         return value.layout if layout == value.layout else layout
 
-    def read(self, tensor: Tensor) -> tuple[Value, Layout]:
-        """A lasting reference to what `tensor` holds now."""
-        value = self.find(tensor)
-        if value is None:  # most often a weight
-            value = self.add(tensor)
-            value.external, value.readers = True, 1
-            self._hold(value, tensor, value.layout)
-            return value, value.layout
+    def read(self, value: Value, tensor: Tensor) -> Layout:
+        """Note that a recipe reads `value` through `tensor`. Return how."""
         value.readers += 1
-        return value, self._use(value, tensor)
+        return self._use(value, tensor)
+
+    def bookmark(self, tensor: Tensor) -> tuple[Value, Layout]:
+        """A lasting reference to what `tensor` holds now."""
+        value = self.value_of(tensor)
+        return value, self.read(value, tensor)
 
     def save(self, value: Value, tensor: Tensor) -> Save:
         """What autograd is to hold in place of `tensor`, an activation."""
+        self.advance()
         layout, watcher = self._use(value, tensor), witness(tensor, value.device)
         save = Save(self.backward, watcher, version(watcher), self.block, layout, value)
         value.saved = True
@@ -158,16 +174,31 @@ class Tape:
     def _live_saves(self) -> list[Save]:
         return [save for reference in self._saves if (save := reference())]
 
-    def before_write(self, value: Value, tensor: Tensor) -> None:
-        """Rescue the content of `value`, if it is needed, before an op changes `tensor`."""
-        if value.external and self.originals is not None:
-            key = id(tensor.untyped_storage())
-            if key not in self.originals:
-                self.originals[key] = tensor, copy_of(alias(tensor))
+    def before_write(self, value: Value | None, tensor: Tensor) -> None:
+        """Rescue what `tensor` holds, if it is needed, before an op changes it."""
+        if value is None or value.external:
+            storage = tensor.untyped_storage()
+            if self.originals is not None and id(storage) not in self.originals:
+                self.originals[id(storage)] = tensor, copy_of(tensor)
+            self._rescue_weights(storage)
+        if value is None:
+            return
         if value.recipe is not None:
             value.tensor = None
         elif value.tensor is not None and value.readers and not value.copied:
             value.tensor, value.copied = copy_of(value.tensor), True
+
+    def _rescue_weights(self, storage: torch.UntypedStorage) -> None:
+        for weight in self.backward.weights[self._indexed :]:
+            self._weights.setdefault(id(weight.data.untyped_storage()), []).append(weight)
+        self._indexed = len(self.backward.weights)
+        if readers := self._weights.pop(id(storage), None):
+            with unobserved():
+                copy = storage.clone()
+            self.rescued_bytes += copy.nbytes()
+            for weight in readers:
+                weight.data = weight.witness = on_storage(copy, layout_of(weight.data))
+                weight.version = version(weight.witness)
 
     def after_write(self, old: Value, tensor: Tensor) -> Value:
         """Start the value that an op has just written over `old`."""
@@ -197,7 +228,9 @@ class Tape:
 
     def leave_script(self) -> None:
         """The forward pass is not the planned one: drop all that can be rebuilt, and check it."""
-        self.script, self.checking = None, True
+        self.script, self.checking, self.ahead = None, True, []
+        if self.on_leave is not None:
+            self.on_leave()
         for value in self.values:
             if value.recipe is not None:
                 if value.tensor is not None:
@@ -257,7 +290,7 @@ class Tape:
         self.backward.expected = True
         pending.add(self.backward)
         self.ops, self.values, self.inputs, self.saves = [], [], [], []
-        self._current, self._saves, self.originals = {}, [], None
+        self._current, self._weights, self._saves, self.originals = {}, {}, [], None
 
 
 # %% ../../nbs/source/engine/08_tape.ipynb #c9befe04

@@ -15,6 +15,7 @@ __all__ = [
     "Op",
     "Value",
     "View",
+    "Weight",
     "copy_of",
     "fills_storage",
     "layout_of",
@@ -148,6 +149,15 @@ class View:
     layout: Layout
 
 
+@dataclass(slots=True, eq=False, repr=False)
+class Weight:
+    """A parameter, or a view of one, as a recipe read it. It is never dropped, so it is no value."""
+
+    data: Tensor  # unaffected by `parameter.data = ...`
+    witness: Tensor
+    version: int
+
+
 class Blank(NamedTuple):
     """An argument of a recipe whose content doesn't matter."""
 
@@ -172,7 +182,8 @@ class Op:
     func: Callable[..., Any] | None = None  # what to replay, if anything
     args: Sequence[Any] = ()
     kwargs: Kwargs | None = None
-    inputs: Sequence[Value] = ()
+    inputs: tuple[Value, ...] = ()
+    weights: tuple[Weight, ...] = ()
     target: Value | None = None  # the input that it changes in place
     outputs: "tuple[tuple[int, weakref.ref[Value]], ...]" = ()  # each with its position
     cuda: bool = False
@@ -199,6 +210,8 @@ def resolve(items: Iterable[Any], bases: dict[Value, Tensor]) -> list[Any]:
         kind = type(item)
         if kind is Value:
             item = bases[item]
+        elif kind is Weight:
+            item = item.data
         elif kind is View:
             item = item.value.view(bases[item.value], item.layout)
         elif kind is list and item and type(item[0]) is not int:

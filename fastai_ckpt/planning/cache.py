@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from ..engine.script import Script
-from ..internals import no_torch_function, parameters_of
+from ..internals import no_torch_function
 from .footprint import Optimizing
 from .plan import Plan
 
@@ -31,9 +31,13 @@ class Situation:
 
     @classmethod
     def of(
-        cls, modules: list[nn.Module], inputs: list[Tensor], optimizing: Optimizing
+        cls,
+        modules: list[nn.Module],
+        parameters: list[Tensor],
+        inputs: list[Tensor],
+        optimizing: Optimizing,
     ) -> "Situation":
-        """The situation of a model, given as all its `modules`, that is about to get `inputs`."""
+        """The situation of a model with these modules and parameters that is about to get `inputs`."""
         with no_torch_function():
             autocast = [
                 torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
@@ -44,7 +48,7 @@ class Situation:
                     (t.dtype, t.device, t.requires_grad, t.dim(), t.stride()[-1:] == (1,))
                     for t in inputs
                 ],
-                [(p.requires_grad, p.dtype, p.device) for p in parameters_of(modules)],
+                [(p.requires_grad, p.dtype, p.get_device()) for p in parameters],
                 [module.training for module in modules],
                 autocast,
                 [optimizing, torch.get_num_threads()],

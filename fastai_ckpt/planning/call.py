@@ -7,6 +7,7 @@ __all__ = ["Call"]
 
 # %% ../../nbs/source/planning/14_call.ipynb #5b5a5ae3
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -52,11 +53,12 @@ class Call:
         """The call that is about to be made. Only a Learner knows `optimizing`, and has a loss."""
         with no_torch_function():
             inputs = [t for t in inputs if t.layout is torch.strided and not t.is_nested]
-            devices = (tensor.device for tensor in (*parameters_of(modules), *inputs))
+            parameters = parameters_of(modules)
+            devices = (tensor.device for tensor in itertools.chain(parameters, inputs))
             device = next(devices, torch.device("cpu"))
         allocated = torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
         assumed, in_learner = optimizing or Optimizing(), optimizing is not None
-        situation = Situation.of(modules, inputs, assumed)
+        situation = Situation.of(modules, parameters, inputs, assumed)
         return cls(model, inputs, device, situation, assumed, allocated, in_learner, loaded)
 
     def footprint(self) -> Footprint:

@@ -80,7 +80,7 @@ class Planner:
         self._cache.use(entry)
         self._path_ever_changed |= nodes != entry.nodes
 
-    def settle(self, call: Call, tape: Tape, outputs: list[Tensor], blocks: list[str]) -> Script:
+    def settle(self, call: Call, tape: Tape, outputs: list[Tensor]) -> Script:
         """Find or make the plan for the forward pass on `tape`, and bring `tape` in line."""
         nodes, path = next_sequence_nr() - tape.first_node, tape.path()
         candidates = self._cache.serving(call.situation)
@@ -97,21 +97,19 @@ class Planner:
                 entry = found
                 tape.catch_up(entry.script.fates)
             else:
-                script = Script([op.operator for op in tape.ops], path)
-                entry = self._make(call, tape, outputs, blocks, script)
+                script = Script([op.operator for op in tape.ops], tape.places, path)
+                entry = self._make(call, tape, outputs, script)
         entry.nodes = nodes
         self._cache.use(entry)
         return entry.script
 
-    def _make(
-        self, call: Call, tape: Tape, outputs: list[Tensor], blocks: list[str], script: Script
-    ) -> Entry:
+    def _make(self, call: Call, tape: Tape, outputs: list[Tensor], script: Script) -> Entry:
         if isinstance(self.strategy, MemoryAware):
-            return self._search(self.strategy, call, tape, outputs, blocks, script)
+            return self._search(self.strategy, call, tape, outputs, script)
         tally = count_activations(tape)
         if not tally.dropped.total() and not isinstance(self.strategy, NoCheckpointing):
             self.warn_once(f"{self.strategy!r} saves no memory here: {_why_nothing(tally)}")
-        plan = Plan(self.strategy, blocks, tally, call.footprint())
+        plan = Plan(self.strategy, _blocks_of(tape), tally, call.footprint())
         return Entry(call.situation, script, plan, stretch=2.0)
 
     def _search(
@@ -120,7 +118,6 @@ class Planner:
         call: Call,
         tape: Tape,
         outputs: list[Tensor],
-        blocks: list[str],
         script: Script,
     ) -> Entry:
         progress = Progress()
@@ -141,7 +138,9 @@ class Planner:
         for recipe, effect in zip(simulation.trace.recipes, simulation.effects, strict=True):
             tally.seconds[recipe.block] += effect.seconds
         peak = forecast.peak(simulation)
-        plan = Plan(strategy, blocks, tally, forecast.footprint, peak, forecast.plain_peak, budget)
+        plan = Plan(
+            strategy, _blocks_of(tape), tally, forecast.footprint, peak, forecast.plain_peak, budget
+        )
         roomy = budget is not None and _ROOMY * simulation.peak <= forecast.allowance(budget)
         if call.device.type == "cpu" and peak * _HEAP_GROWTH < free_memory(call.device):
             set_eager_release(False)
@@ -161,6 +160,10 @@ def _with_headroom(choice: Choice, forecast: Forecast, progress: Progress) -> tu
             simulation = Simulation(forecast.trace, dict(enumerate(larger.fates)))
             return Choice(simulation, choice.budget), headroom
     return choice, 1.0
+
+
+def _blocks_of(tape: Tape) -> list[str]:
+    return list(dict.fromkeys(place.block for place in tape.places))
 
 
 def _why_nothing(tally: Tally) -> str:

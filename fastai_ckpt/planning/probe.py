@@ -27,7 +27,7 @@ from fastai_ckpt.internals import (
 
 from ..devices import is_out_of_memory, synchronize
 from ..engine.settings import current_flags, using_flags
-from ..engine.values import Blank, Op, Value, View, on_storage
+from ..engine.values import Blank, Op, Value, View, Weight, on_storage
 from .progress import Progress
 from .trace import Packing
 
@@ -132,6 +132,8 @@ def _signature(item: Any) -> Hashable:
     if isinstance(item, Value | View | Blank):
         dtype, _, size, stride = item.layout
         return dtype, size, stride
+    if isinstance(item, Weight):
+        return item.data.dtype, item.data.shape, item.data.stride()
     if isinstance(item, list | tuple):
         return tuple(map(_signature, item))
     return type(item).__name__ if isinstance(item, float | torch.Generator) else repr(item)

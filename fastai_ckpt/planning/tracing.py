@@ -94,10 +94,12 @@ class _Builder:
         else:  # it can't be probed, so allow for a copy of its results
             workspace = 0 if op.operator.in_place else made_bytes
         sources = [value for value in op.inputs if value not in made]
-        weights = [value for value in sources if not activations[value.index].batched]
+        fixed = [value for value in sources if not activations[value.index].batched]
         for value in made:
-            activations[value.index].batched = len(weights) < len(sources) or not sources
-        weight_bytes = sum(value.nbytes for value in weights)
+            activations[value.index].batched = len(fixed) < len(sources) or not (
+                sources or op.weights
+            )
+        weight_bytes = sum(value.nbytes for value in fixed) + bytes_of(w.data for w in op.weights)
         seconds = cost.seconds if cost else op.seconds
         self.trace.moments.append(
             Moment(burst=workspace, node_end=op.index, weight_bytes=weight_bytes, seconds=seconds)
@@ -169,7 +171,8 @@ class _Builder:
         # this step's. The originals are the copies that `undo` needs.
         originals = bytes_of(original for _, original in (tape.originals or {}).values())
         for at, moment in enumerate(trace.moments):
-            moment.overhead += _SCALARS + (trace.survivor_bytes + originals) * (at < trace.turn)
+            moment.overhead += _SCALARS + tape.rescued_bytes
+            moment.overhead += (trace.survivor_bytes + originals) * (at < trace.turn)
 
     def _add_survivor(self, value: Value, activation: Activation) -> None:
         self.trace.survivor_bytes += activation.nbytes
