@@ -278,6 +278,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
             'fastai_ckpt.engine.tape': { 'fastai_ckpt.engine.tape.Tape': ('source/engine/tape.html#tape', 'fastai_ckpt/engine/tape.py'),
                                          'fastai_ckpt.engine.tape.Tape.__init__': ( 'source/engine/tape.html#tape.__init__',
                                                                                     'fastai_ckpt/engine/tape.py'),
+                                         'fastai_ckpt.engine.tape.Tape._layout_of': ( 'source/engine/tape.html#tape._layout_of',
+                                                                                      'fastai_ckpt/engine/tape.py'),
                                          'fastai_ckpt.engine.tape.Tape._live_saves': ( 'source/engine/tape.html#tape._live_saves',
                                                                                        'fastai_ckpt/engine/tape.py'),
                                          'fastai_ckpt.engine.tape.Tape._rescue_weights': ( 'source/engine/tape.html#tape._rescue_weights',

@@ -86,7 +86,9 @@ class Recorder(Observer):
         op = tape.begin(operator)
         written = []
         if operator.writes or operator.statistics:
-            written = [(t, tape.find(t)) for t in operator.written(args, kwargs) if is_plain(t)]
+            # An unknown `out=` tensor gets a value, or it would pass for a new result.
+            look_up = tape.find if operator.in_place or operator.statistics else tape.value_of
+            written = [(t, look_up(t)) for t in operator.written(args, kwargs) if is_plain(t)]
         obstacle = self._obstacle(operator, args, kwargs) or self._write_recipe(op, args, kwargs)
         for tensor, old in written:
             tape.before_write(old, tensor)
@@ -181,7 +183,7 @@ class Recorder(Observer):
         tape = self.tape
         if (value := tape.find(tensor)) is None:
             if is_weight(tensor):
-                weight = Weight(tensor.data, tensor, version(tensor))
+                weight = Weight(tensor.data if tensor.is_leaf else tensor, tensor, version(tensor))
                 tape.backward.weights.append(weight)
                 op.weights += (weight,)
                 return weight

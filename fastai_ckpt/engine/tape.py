@@ -73,6 +73,7 @@ class Tape:
         self._current: dict[int, Value] = {}  # by the id of the storage
         self._weights: dict[int, list[Weight]] = {}  # likewise, but filled only for a write
         self._indexed = 0  # weights so far
+        self._layouts: dict[Layout, Layout] = {}
         self._saves: list[weakref.ref[Save]] = []
         self._trail: list[object] = []  # each operator, and the values that are read or saved
 
@@ -113,7 +114,7 @@ class Tape:
         value = self._current[id(storage)] = Value(
             len(self.values),
             storage.nbytes(),
-            layout_of(tensor),
+            self._layout_of(tensor),
             CPU if tensor.is_cpu else tensor.device,
             previous.origin if previous else weakref.ref(storage, self.freed.append),
             len(self.ops),
@@ -136,7 +137,7 @@ class Tape:
         if value.recipe is not None:
             value.recipe, value.packed, value.reason = None, None, reason
         if value.tensor is None:
-            value.tensor, value.layout = alias(tensor), layout_of(tensor)
+            value.tensor, value.layout = alias(tensor), self._layout_of(tensor)
             small = value.external and value.nbytes <= _SMALL
             if small and not is_weight(tensor) and value not in self.inputs:
                 value.tensor, value.copied = copy_of(value.tensor), True
@@ -149,8 +150,12 @@ class Tape:
             # The latest checksum counts, so that a write behind our back makes the replay fail.
             value.checksum = checksum(tensor, value.nbytes)
         self._trail.append(value.index)
+        return self._layout_of(tensor)
+
+    def _layout_of(self, tensor: Tensor) -> Layout:
+        """One shared object for each layout, so that there is less to allocate and free."""
         layout = layout_of(tensor)
-        return value.layout if layout == value.layout else layout
+        return self._layouts.setdefault(layout, layout)
 
     def read(self, value: Value, tensor: Tensor) -> Layout:
         """Note that a recipe reads `value` through `tensor`. Return how."""
