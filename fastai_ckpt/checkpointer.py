@@ -241,7 +241,8 @@ class Step:
     def _is_one_run(self) -> bool:
         whole_model = self._observed or self.call.includes_loss
         by_blocks = not isinstance(self._strategy, MemoryAware | NoCheckpointing)
-        return whole_model and by_blocks and not self.runs.cuts
+        places = self.tape.route.places
+        return whole_model and by_blocks and not any(place.run for place in places)
 
     def survey(self, outputs: object) -> Forecast:
         """Instead of `finish`: measure the whole step, then take its forward pass back."""

@@ -26,6 +26,7 @@ __all__ = [
     "next_sequence_nr",
     "no_autocast",
     "no_torch_function",
+    "nothing_on",
     "outside_custom_function",
     "packed_by",
     "parameters_of",
@@ -112,16 +113,18 @@ def alias(tensor: Tensor) -> Tensor:
 
 
 @functools.cache
-def _nothing(device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
+def nothing_on(device: torch.device) -> Tensor:
+    """An empty tensor that never changes."""
+    with torch.inference_mode(False), unobserved():
         return torch.empty(0, device=device)
 
 
-def witness(tensor: Tensor, device: torch.device) -> Tensor:
+def witness(tensor: Tensor) -> Tensor:
     """An empty tensor whose version follows that of `tensor`, without holding its memory."""
+    nothing = nothing_on(tensor.device)
     with _thread.only_views:
         twin = tensor.detach()
-        twin.data = _nothing(device)
+        twin.data = nothing
     return twin
 
 

@@ -16,10 +16,11 @@ from torch import Tensor, nn
 
 from .checkpointer import Checkpointer, Step, backward_on_this_thread
 from .devices import bytes_of, to_bytes
+from .engine.layouts import Layout
 from .engine.replay import rebuild
 from .engine.saves import Backward
 from .engine.tape import Tape
-from .engine.values import Layout, Value
+from .engine.values import Value
 from .errors import BudgetError, CheckpointError
 from .internals import all_modules, is_plain, no_torch_function
 from .meter import Ledger

@@ -29,15 +29,15 @@ class RunCutter:
         self, tape: Tape, structure: Structure, strategy: Strategy, named: set[str], bookmark: bool
     ) -> None:
         self.walk = Walk(structure)
-        self.cuts = 0
         self._needs_runs = not isinstance(strategy, MemoryAware)
         self._tape, self._structure, self._strategy = tape, structure, strategy
         self._named, self._bookmark = named, bookmark
         inner = named - {block.name for block in structure.blocks}
         self._inner = {id(structure.modules[name]): name for name in inner}
         self._thread = threading.get_ident()
+        self._presumed: set[int] = set()
         self._hook: RemovableHandle | None = None
-        tape.block = structure.blocks[0].name
+        tape.route.block = structure.blocks[0].name
 
     def start(self) -> None:
         """Watch the modules, unless a verified script already says where each block begins."""
@@ -45,47 +45,50 @@ class RunCutter:
         if tape.script is None or tape.checking or self._bookmark:
             self._watch()
         else:
-            tape.ahead, tape.on_leave = tape.script.places[::-1], self._watch
+            tape.route.follow(tape.script.places, self._watch)
 
     def _watch(self) -> None:
-        self._tape.on_leave = None
-        for place in self._tape.places:
+        places = self._tape.route.places
+        for place in places:
             self.walk.enter(place.module)
+        # A detour may have begun just before the last places, or just after them.
+        self._presumed = {id(p.module) for p in places if p.position == places[-1].position}
         # One global hook, since a hook on a module itself can switch off its fast path.
         self._hook = register_module_forward_pre_hook(self._enter_module)
 
     def stop(self) -> None:
         """Stop watching."""
-        self._tape.advance()
-        self._tape.on_leave = None
+        self._tape.route.follow([])
         if self._hook is not None:
             self._hook.remove()
 
     def enter_loss(self) -> None:
         """Start the last run, which is the loss."""
-        tape = self._tape
-        tape.advance()
-        tape.block, tape.run, tape.ahead = "loss", tape.run + self._needs_runs, []
+        route = self._tape.route
+        route.follow([])
+        route.block, route.run = "loss", route.run + self._needs_runs
 
     def _enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
         if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
             return
         if id(module) not in self._structure.by_module and id(module) not in self._inner:
             return
-        tape, name = self._tape, self._inner.get(id(module))
+        if id(module) in self._presumed:
+            self._presumed.remove(id(module))
+            return
+        self._presumed.clear()
+        route, name = self._tape.route, self._inner.get(id(module))
         cut = name is not None
         if block := self.walk.enter(module):
             name = block.name
             if block.number:
                 cut |= name in self._named or self._strategy.keeps(block, self._structure)
             else:  # the model's inputs, which we may have put down to another block
-                for value in tape.values:
+                for value in self._tape.values:
                     value.block = name
-        tape.enter(
-            module, block.name if block else tape.block, tape.run + (cut and self._needs_runs)
-        )
-        self.cuts += cut
-        if name is not None and (cut or self._bookmark):
+        run = route.run + (cut and self._needs_runs)
+        route.enter(module, block.name if block else route.block, run)
+        if name is not None and self._bookmark:
             with no_torch_function():
                 self._note_inputs(name, list(filter(is_plain, find_tensors(args))), cut)
 
@@ -93,5 +96,5 @@ class RunCutter:
         tape = self._tape
         for tensor in tensors if cut else ():
             tape.keep(tape.value_of(tensor), tensor)
-        if self._bookmark and tensors:
+        if tensors:
             tape.backward.bookmarks[name] = tape.bookmark(tensors[0])

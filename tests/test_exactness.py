@@ -73,6 +73,19 @@ def write_through_data_after_save(_, x):
     return y * 2
 
 
+def weight_written_after_use(self, x):
+    y = self.linear(x).sin()
+    self.linear.bias.data.add_(0.1)
+    return y * self.linear(x.detach()).detach().cos()
+
+
+def weight_swapped_after_use(self, x):
+    y = self.linear(x).sin()
+    self.linear.bias.data = self.linear.bias.data + 0.1
+    self.linear.weight.data = self.linear.weight.data.t()
+    return y
+
+
 def assemble(_, x):
     y = x.new_zeros(x.shape)
     y[:, ::2] = x[:, :8].sin()
@@ -129,6 +142,8 @@ MODELS = {
     "numpy random": between(lambda _, x: (x * torch.from_numpy(np.random.rand(W) < 0.5)).sin()),
     "in place on the input": lambda: nn.Sequential(nn.LeakyReLU(inplace=True), net()),
     "write through data after a save": between(write_through_data_after_save),
+    "weight written after use": between(weight_written_after_use, linear=nn.Linear(W, W)),
+    "weight swapped after use": between(weight_swapped_after_use, linear=nn.Linear(W, W)),
     "slices written in place": between(assemble),
     "lstm": between(lambda self, x: self.rnn(x.view(8, 32, W))[0].view(-1, W), rnn=nn.LSTM(W, W)),
     "foreign kernel": between(lambda _, x: NumpyTanh.apply(x)),
@@ -382,6 +397,63 @@ def test_overwritten_save_fails_as_in_plain_training(wrap):
     model = wrap(net(nn.Sigmoid(), nn.Dropout(inplace=True)))
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         plain_step(model).backward()
+
+
+def change_directly(make_saved, held):
+    make_saved().mul_(2)
+
+
+def change_a_twin(make_saved, held):
+    make_saved().detach().mul_(2)
+
+
+def change_the_bits(make_saved, held):
+    make_saved().view(torch.int32).zero_()
+
+
+def change_a_twin_after_the_pass(make_saved, held):
+    held.append(make_saved().detach())
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, *WRAPS.values()])
+@pytest.mark.parametrize(
+    "change", [change_directly, change_a_twin, change_the_bits, change_a_twin_after_the_pass]
+)
+def test_a_save_that_is_first_overwritten_in_a_later_step_fails_too(wrap, change):
+    faults, held = [], []
+
+    def forward(_, x):
+        results = []
+
+        def make_saved():
+            saved = x.tanh()
+            results.append(saved + 1)
+            return saved
+
+        faults[0](make_saved, held) if faults else make_saved()
+        return results[0]
+
+    model = wrap(between(forward)())
+    train(model, plain_step)
+    faults.append(change)
+    loss = plain_step(model)
+    for tensor in held:
+        tensor.mul_(2)
+    with pytest.raises(RuntimeError, match=r"modified by an inplace operation|changed in place"):
+        loss.backward()
+
+
+@both_ways
+def test_changed_bias_is_refused_and_its_block_named(wrap):
+    model = wrap(nn.Sequential(*[net() for _ in range(8)]))
+    train(model, plain_step)
+    loss = plain_step(model)
+    with torch.no_grad():
+        for block in model[1:]:
+            block[0].bias.add_(1)
+            block[2].bias.add_(1)
+    with pytest.raises(CheckpointError, match=r"used in '[1-7]', was changed in place"):
+        loss.backward()
 
 
 def test_torch_func_is_refused():

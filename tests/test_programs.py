@@ -14,6 +14,7 @@ from fastai_ckpt.engine.values import Fate
 from fastai_ckpt.planning import planner
 from fastai_ckpt.planning.limits import Choice
 from fastai_ckpt.planning.simulate import Simulation
+from fastai_ckpt.planning.strategies import HalfOrLeast
 from tests.helpers import assert_identical, loss_of, peak_bytes, seed, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
@@ -88,6 +89,21 @@ def outcome(program, wrap):
 def test_block_strategies_agree_with_plain_training_even_on_errors(program, strategy):
     ours = outcome(program, lambda model: CheckpointModule(model, strategy=strategy))
     assert_identical(ours, outcome(program, lambda model: model))
+
+
+@settings(max_examples=60)
+@given(programs, st.data(), st.sampled_from([Uniform(2), HalfOrLeast()]))
+def test_a_program_that_changes_after_its_plan_is_verified(program, data, strategy):
+    at = data.draw(st.integers(0, len(program) - 1))
+    other = data.draw(st.sampled_from(list(INSTRUCTIONS)))
+
+    def changing(model):
+        names = iter([program[at][0], program[at][0], other])
+        model.register_forward_pre_hook(lambda *_: setattr(model.steps[at], "name", next(names)))
+        return model
+
+    ours = outcome(program, lambda model: CheckpointModule(changing(model), strategy=strategy))
+    assert_identical(ours, outcome(program, changing))
 
 
 @settings(max_examples=120)

@@ -30,7 +30,16 @@ from fastai_ckpt import (
 )
 from fastai_ckpt.planning.blocks import Block
 from fastai_ckpt.sizes import format_size, parse_size
-from tests.helpers import Lambda, Residual, assert_trains_alike, convnet, loss_of, mlp, step_peak
+from tests.helpers import (
+    Lambda,
+    Residual,
+    assert_trains_alike,
+    convnet,
+    loss_of,
+    mlp,
+    peak_bytes,
+    step_peak,
+)
 
 models = torchvision.models
 
@@ -195,3 +204,26 @@ def test_impossible_sizes(text):
 @given(st.integers(1, 10**13))
 def test_a_size_rounded_up_reads_back_as_enough(nbytes):
     assert nbytes <= parse_size(format_size(nbytes, round_up=True)) <= 1.011 * nbytes
+
+
+@pytest.mark.parametrize("strategy", [Uniform(3), Custom(["1.2.conv2", "1.5"])])
+def test_later_steps_need_no_hook_and_keep_the_same_checkpoints_even_after_a_detour(strategy):
+    def make():
+        model = convnet(9)
+        model[1][3].register_forward_hook(lambda _, __, y: y.sin() if detours else y)
+        model[4].register_forward_hook(lambda *_: hooks.append(len(global_hooks)))
+        return CheckpointModule(model, strategy=strategy)
+
+    def peak(model):
+        return peak_bytes(lambda: loss_of(model(torch.randn(8, 3, 32, 32))).backward())
+
+    detours, hooks, global_hooks = [], [], nn.modules.module._global_forward_pre_hooks
+    model = make()
+    first, second = peak(model), peak(model)
+    assert second == pytest.approx(first, rel=0.01)
+    detours.append(True)
+    fresh = make()
+    assert peak(model) == pytest.approx(peak(fresh), rel=0.01)
+    assert model.plan.table.kept_bytes.sum() == fresh.plan.table.kept_bytes.sum()
+    assert model.plan.blocks == fresh.plan.blocks
+    assert hooks == [1, 0, 1, 1]

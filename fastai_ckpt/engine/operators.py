@@ -131,6 +131,7 @@ class Operator:
     func: Callable[..., Any]
     name: str
     is_view: bool = False
+    detaches: bool = False  # its view shares the version counter, but may outlive its base
     replayable: bool = False
     condition: Callable[[Args, Kwargs], bool] | None = None
     random: bool = False
@@ -192,7 +193,9 @@ def _look_up(func: Any) -> Operator:
     kernel = _BINDINGS.get(func) or kernel_of(func)
     reshapes = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
     if func.is_view or reshapes or name in _METADATA_ONLY:
-        return Operator(kernel, name, is_view=True)
+        return Operator(
+            kernel, name, is_view=True, detaches=name == "detach" or func is aten.view.dtype
+        )
     in_place = name.endswith("_") and writes == ((0, "self"),)
     return Operator(
         kernel,

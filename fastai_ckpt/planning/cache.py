@@ -37,7 +37,7 @@ class Situation:
         inputs: list[Tensor],
         optimizing: Optimizing,
     ) -> "Situation":
-        """The situation of a model with these modules and parameters that is about to get `inputs`."""
+        """The situation of a model, given as its parts, that is about to get `inputs`."""
         with no_torch_function():
             autocast = [
                 torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)

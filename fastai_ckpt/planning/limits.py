@@ -75,7 +75,7 @@ def _meet_ratio(
     least = min(math.ceil(100 * ratio * simulation.peak / max(limit, 1)) / 100, 1)
     if isinstance(strategy, HalfOrLeast):
         return Choice(
-            simulation if least < 1 else Simulation(trace),
+            fastest(trace, simulation.peak, progress) if least < 1 else Simulation(trace),
             shortfall="Half the memory is out of reach for this model, so checkpointing takes the "
             f"least that it can: {least:.0%} of a plain step's. The plan shows what is kept.",
         )

@@ -97,7 +97,7 @@ class Planner:
                 entry = found
                 tape.catch_up(entry.script.fates)
             else:
-                script = Script([op.operator for op in tape.ops], tape.places, path)
+                script = Script([op.operator for op in tape.ops], tape.route.places, path)
                 entry = self._make(call, tape, outputs, script)
         entry.nodes = nodes
         self._cache.use(entry)
@@ -163,7 +163,7 @@ def _with_headroom(choice: Choice, forecast: Forecast, progress: Progress) -> tu
 
 
 def _blocks_of(tape: Tape) -> list[str]:
-    return list(dict.fromkeys(place.block for place in tape.places))
+    return list(dict.fromkeys(place.block for place in tape.route.places))
 
 
 def _why_nothing(tally: Tally) -> str:

@@ -26,8 +26,10 @@ from fastai_ckpt.internals import (
 )
 
 from ..devices import is_out_of_memory, synchronize
+from ..engine.layouts import on_storage
 from ..engine.settings import current_flags, using_flags
-from ..engine.values import Blank, Op, Value, View, Weight, on_storage
+from ..engine.values import Blank, Op, Value, View
+from ..engine.weights import Weight
 from .progress import Progress
 from .trace import Packing
 

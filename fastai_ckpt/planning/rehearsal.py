@@ -26,8 +26,9 @@ from fastai_ckpt.internals import (
 )
 
 from ..devices import bytes_of, is_out_of_memory
+from ..engine.layouts import fills_storage
 from ..engine.saves import Save, unpack
-from ..engine.values import Blank, fills_storage
+from ..engine.values import Blank
 from .probe import Gauge
 from .progress import Progress
 from .trace import Moment

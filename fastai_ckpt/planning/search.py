@@ -227,9 +227,14 @@ class _Search:
 
     def fit(self, limit: int, rng: random.Random, tries: int) -> bool:
         """Tighten to `limit`, with some `tries` at getting out of a dead end."""
+        if limit < self.simulation.floor:
+            return False
+        effort = self.simulation.work + _EFFORT
         if self.tighten(limit):
             return True
         for _ in range(tries):
+            if self.simulation.work > effort:
+                break
             best, excess = list(self.simulation.fates), self.simulation.excess(limit)
             if self.vary(limit, rng):
                 return True
@@ -249,8 +254,10 @@ def fastest(trace: Trace, limit: int, progress: Progress) -> Simulation:
         relatives = (
             Simulation(trace, dict(enumerate(f))) for f in _lean_plans(_shape_of(trace)).values()
         )
-        search.assign(next((each for each in (lean, *relatives) if each.peak <= limit), lean).fates)
-        limit = max(limit, simulation.peak)
+        fitting = next((each for each in (lean, *relatives) if each.peak <= limit), None)
+        if fitting is None:
+            return lean
+        search.assign(fitting.fates)
     search.loosen(limit)
     effort = simulation.work + _EFFORT
     for attempt in range(search.rounds):

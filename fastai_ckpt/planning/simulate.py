@@ -63,6 +63,7 @@ class Simulation:
         self.profile = np.array([m.carried + m.overhead + m.burst for m in trace.moments], np.int64)
         for activation in trace.activations:
             self.profile[activation.born : activation.held_until + 1] += activation.nbytes
+        self.floor = self.peak  # no fates can do better
         touched: set[int] = set()
         for at in reversed(range(len(trace.recipes))):
             self._replace(at, self._effect(at), touched)

@@ -171,7 +171,7 @@ class _Builder:
         # this step's. The originals are the copies that `undo` needs.
         originals = bytes_of(original for _, original in (tape.originals or {}).values())
         for at, moment in enumerate(trace.moments):
-            moment.overhead += _SCALARS + tape.rescued_bytes
+            moment.overhead += _SCALARS + tape.backward.weights.rescued_bytes
             moment.overhead += (trace.survivor_bytes + originals) * (at < trace.turn)
 
     def _add_survivor(self, value: Value, activation: Activation) -> None:
