@@ -3,7 +3,8 @@
 import argparse
 import platform
 import re
-import time
+import statistics
+import tracemalloc
 import warnings
 from collections.abc import Callable
 from functools import partial
@@ -11,17 +12,18 @@ from pathlib import Path
 
 import torch
 from matplotlib.figure import Figure
-from torch import nn
 
 from benchmarks import methods
-from benchmarks.architectures import ARCHITECTURES, Workload, resnet50
-from benchmarks.measure import Trial, time_ratios
+from benchmarks.architectures import ARCHITECTURES, TINY_BLOCKS, Workload, chain, resnet50
+from benchmarks.measure import seconds_of, time_ratios
+from benchmarks.trials import Trial
 from fastai_ckpt import BudgetError, MemoryAware, Segments, Uniform
 from fastai_ckpt.checkpointer import Checkpointer, Step
 from fastai_ckpt.planning.progress import Progress
 from fastai_ckpt.planning.search import fastest
 
 DOCS = Path(__file__).parents[1] / "docs"
+PLANNED_RATIO = 0.25
 Rows = list[list[str]]
 
 
@@ -96,36 +98,30 @@ def plot_frontier(
 
 def architectures(device: str, rounds: int) -> Rows:
     """Each architecture under `Uniform(2)`, and at the memory of per-block checkpointing."""
-    rows = [
-        [
-            "model",
-            "plain step",
-            "`Uniform(2)`",
-            "per block: memory → time",
-            "`MemoryAware`: memory → time",
-            "bit-identical",
-        ]
-    ]
+    header = ["model", "plain step", "`Uniform(2)`", "per block: memory → time"]
+    rows = [[*header, "`MemoryAware`: memory → time", "share of the extra time", "bit-identical"]]
+    shares = []
     for name, make in ARCHITECTURES.items():
         plain = Trial.of(make, methods.plain, device)
         uniform = Trial.of(make, partial(methods.ours, strategy=Uniform(2)), device)
-        exact, compared = uniform.equals(plain), ["no blocks to wrap", ""]
+        exact, compared = uniform.equals(plain), ["no blocks to wrap", "", ""]
         if make().blocks:
             theirs = Trial.of(make, methods.per_block, device)
             ours = _within(make, theirs.peak / plain.peak, device)
-            times = time_ratios(
-                {"plain": plain.step, "theirs": theirs.step, "ours": ours.step}, rounds, device
-            )
+            steps = {"plain": plain.step, "theirs": theirs.step, "ours": ours.step}
+            times = time_ratios(steps, rounds, device)
+            shares.append((times["ours"] - 1) / (times["theirs"] - 1))
             compared = [
-                f"{t.peak / plain.peak:.2f} → {times[who]:.2f}"
-                for who, t in (("theirs", theirs), ("ours", ours))
+                f"{theirs.peak / plain.peak:.2f} → {times['theirs']:.2f}",
+                f"{ours.peak / plain.peak:.2f} → {times['ours']:.2f}",
+                f"{shares[-1]:.2f}",
             ]
             exact &= ours.equals(plain)
         uniform_share = f"{uniform.peak / 1e6:.0f} MB ({uniform.peak / plain.peak:.2f})"
         rows.append(
             [name, f"{plain.peak / 1e6:.0f} MB", uniform_share, *compared, "yes" if exact else "no"]
         )
-    return rows
+    return [*rows, ["mean", "", "", "", "", f"{statistics.mean(shares):.2f}", ""]]
 
 
 def _within(make: Callable[[], Workload], ratio: float, device: str) -> Trial:
@@ -136,60 +132,50 @@ def _within(make: Callable[[], Workload], ratio: float, device: str) -> Trial:
         return _within(make, ratio + 0.01, device)
 
 
-def chain(depth: int, layers: Callable[[], list[nn.Module]], rows: int) -> Workload:
-    """`depth` blocks of width 16."""
-    blocks: list[nn.Module] = [nn.Sequential(*layers()) for _ in range(depth)]
-    return Workload(nn.Sequential(*blocks), torch.randn(rows, 16), blocks)
-
-
-SMALL_BLOCKS: dict[str, Callable[[], list[nn.Module]]] = {
-    "Linear, ReLU": lambda: [nn.Linear(16, 16), nn.ReLU()],
-    "LayerNorm, Linear, GELU, Linear": lambda: [
-        nn.LayerNorm(16),
-        nn.Linear(16, 16),
-        nn.GELU(),
-        nn.Linear(16, 16),
-    ],
-}
-
-
 def overhead(device: str, rounds: int) -> Rows:
-    """A deep model of tiny tensors, whose time is all the host's."""
+    """Deep models of tiny tensors, whose time is all the host's."""
     contenders = {
         "per block": methods.per_block,
         "plain": methods.plain,
         "`MemoryAware(ratio=0.5)`": at_ratio(0.5),
+        "`Uniform(2)`": partial(methods.ours, strategy=Uniform(2)),
     }
-    contenders["`Uniform(2)`"] = partial(methods.ours, strategy=Uniform(2))
     rows = [["100 blocks of", *contenders]]
-    for name, layers in SMALL_BLOCKS.items():
-        make = partial(chain, 100, layers, 8)
+    for name in TINY_BLOCKS:
+        make = partial(chain, name, depth=100, bs=2)
         steps = {who: Trial.of(make, method, device).step for who, method in contenders.items()}
-        rows.append(
-            [name, *(f"{ratio:.2f}" for ratio in time_ratios(steps, 5 * rounds, device).values())]
-        )
+        ratios = time_ratios(steps, 5 * rounds, device)
+        rows.append([name, *(f"{ratio:.2f}" for ratio in ratios.values())])
     return rows
 
 
+def _search_seconds(make: Callable[[], Workload], device: str) -> float:
+    workload = make()
+    model, batch = workload.model.to(device), workload.batch.to(device)
+    step = Step(Checkpointer(MemoryAware()), model, [batch])
+    step.start()
+    forecast = step.survey(model(batch))
+    return seconds_of(lambda: fastest(*forecast.for_ratio(PLANNED_RATIO), Progress()), "cpu")
+
+
+def _first_pass(make: Callable[[], Workload], device: str) -> Callable[[], object]:
+    workload = make()
+    return partial(at_ratio(PLANNED_RATIO)(workload).to(device), workload.batch.to(device))
+
+
 def planning(device: str, rounds: int) -> Rows:
-    """How long the search takes."""
-    layers = SMALL_BLOCKS["LayerNorm, Linear, GELU, Linear"]
-    workloads = {
-        "ResNet-50": resnet50,
-        **{f"{n} blocks": partial(chain, n, layers, 1024) for n in (60, 600)},
-    }
-    rows = [["model", "search at ratio 0.5", "at 0.25"]]
+    """The time and the Python memory that a plan takes to make."""
+    deep = partial(chain, "LayerNorm, Linear, GELU, Linear", bs=1024)
+    workloads = {"ResNet-50": resnet50, **{f"{n} blocks": partial(deep, n) for n in (60, 600)}}
+    rows = [["model", "first forward pass", "of it, the search", "Python's memory"]]
     for name, make in workloads.items():
-        workload = make()
-        model, batch = workload.model.to(device), workload.batch.to(device)
-        step = Step(Checkpointer(MemoryAware()), model, [batch])
-        step.start()
-        forecast = step.survey(model(batch))
-        rows.append([name])
-        for ratio in (0.5, 0.25):
-            start = time.perf_counter()
-            fastest(*forecast.for_ratio(ratio), Progress())
-            rows[-1].append(f"{time.perf_counter() - start:.1f} s")
+        whole, search = seconds_of(_first_pass(make, device), device), _search_seconds(make, device)
+        first_pass = _first_pass(make, device)
+        tracemalloc.start()
+        first_pass()
+        _, peak = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        rows.append([name, f"{whole:.1f} s", f"{search:.1f} s", f"{peak / 1e6:.1f} MB"])
     return rows
 
 

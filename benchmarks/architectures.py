@@ -27,67 +27,65 @@ def _of_class(model: nn.Module, *names: str) -> list[nn.Module]:
     return [module for module in model.modules() if type(module).__name__ in names]
 
 
-def resnet50(frozen: bool = False) -> Workload:
-    """The body of a ResNet-50. Frozen, only its batch norm trains, as at the start of fine_tune."""
+def resnet50() -> Workload:
+    """The body of a ResNet-50."""
     layers = list(torchvision.models.resnet50().children())
     stem, stages = nn.Sequential(*layers[:4]), layers[4:8]
     model = nn.Sequential(stem, *stages)
-    for layer in _of_class(model, "Conv2d"):
-        layer.requires_grad_(not frozen)
     blocks = [stem, *(block for stage in stages for block in stage)]
     return Workload(model, torch.randn(8, 3, 224, 224), blocks, stages)
 
 
-def _timm(name: str, *block_classes: str, size: int = 64) -> Workload:
-    sized = {"img_size": size} if name.startswith(("vit", "swin")) else {}
-    model = timm.create_model(name, num_classes=10, **sized)
-    return Workload(model, torch.randn(8, 3, size, size), _of_class(model, *block_classes))
+def _timm(name: str, *block_classes: str, small: bool = False) -> Workload:
+    transformer = name.startswith(("vit", "swin"))
+    count, size = (8, 64) if small else (4, 224)
+    model = timm.create_model(name, num_classes=10, **{"img_size": size} if transformer else {})
+    return Workload(model, torch.randn(count, 3, size, size), _of_class(model, *block_classes))
 
 
-def vgg() -> Workload:
+def _images(small: bool) -> Tensor:
+    return torch.randn(8, 3, 96, 96) if small else torch.randn(4, 3, 224, 224)
+
+
+def vgg(small: bool = False) -> Workload:
     """The convolutions of VGG-11 with batch norm."""
     model = torchvision.models.vgg11_bn(init_weights=False, num_classes=10).features
-    size = 96
-    return Workload(model, torch.randn(8, 3, size, size))
+    return Workload(model, _images(small))
 
 
-def xresnet() -> Workload:
+def xresnet(small: bool = False) -> Workload:
     """fastai's xresnet34."""
-    model, size = xresnet34(pretrained=False), 96
-    return Workload(
-        model, torch.randn(8, 3, size, size), [*list(model)[:3], *_of_class(model, "ResBlock")]
-    )
+    model = xresnet34(pretrained=False)
+    return Workload(model, _images(small), [*list(model)[:3], *_of_class(model, "ResBlock")])
 
 
-def unet(self_attention: bool = False) -> Workload:
+def unet(self_attention: bool = False, small: bool = False) -> Workload:
     """fastai's U-Net on a ResNet-18."""
-    size = 96
-    arch = torchvision.models.resnet18
-    model = create_unet_model(
-        arch, 4, (size, size), pretrained=False, self_attention=self_attention
-    )
+    arch, size = torchvision.models.resnet18, (96, 96) if small else (128, 128)
+    model = create_unet_model(arch, 4, size, pretrained=False, self_attention=self_attention)
     blocks = _of_class(model, "BasicBlock", "UnetBlock", "ResBlock")
-    return Workload(model.train(), torch.randn(4, 3, size, size), blocks)
+    return Workload(model.train(), torch.randn(4 if small else 2, 3, *size), blocks)
 
 
-def distilbert() -> Workload:
+def distilbert(small: bool = False) -> Workload:
     """A narrow DistilBERT for classification, with a small vocabulary."""
-    sizes = {"dim": 96, "hidden_dim": 384}
-    config = transformers.DistilBertConfig(vocab_size=2000, **sizes)
+    width, length = (96, 64) if small else (384, 256)
+    config = transformers.DistilBertConfig(vocab_size=2000, dim=width, hidden_dim=4 * width)
     model = transformers.DistilBertForSequenceClassification(config).train()
-    batch = torch.randint(1, 2000, (4, 64))
+    batch = torch.randint(1, 2000, (4, length))
     return Workload(model, batch, _of_class(model, "TransformerBlock"))
 
 
-def gpt2() -> Workload:
-    """A six-layer GPT-2, with a small vocabulary."""
-    config = transformers.GPT2Config(vocab_size=500, n_layer=6, n_embd=96, use_cache=False)
+def gpt2(small: bool = False) -> Workload:
+    """A narrow, six-layer GPT-2, with a small vocabulary."""
+    width, length = (96, 64) if small else (384, 256)
+    config = transformers.GPT2Config(vocab_size=500, n_layer=6, n_embd=width, use_cache=False)
     config.bos_token_id = config.eos_token_id = 0
     model = transformers.GPT2LMHeadModel(config).train()
-    batch = torch.randint(1, 500, (4, 64))
-    return Workload(model, batch, _of_class(model, "GPT2Block"))
+    return Workload(model, torch.randint(1, 500, (4, length)), _of_class(model, "GPT2Block"))
 
 
+# The tests ask for each with `small=True`.
 ARCHITECTURES: dict[str, Callable[..., Workload]] = {
     "densenet121": partial(_timm, "densenet121", "DenseLayer"),
     "vgg11_bn": vgg,
@@ -106,3 +104,28 @@ ARCHITECTURES: dict[str, Callable[..., Workload]] = {
     "distilbert": distilbert,
     "gpt2": gpt2,
 }
+
+
+def _layers(*makers: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
+    return lambda: nn.Sequential(*(make() for make in makers))
+
+
+_linear, _norm = partial(nn.Linear, 16, 16), partial(nn.LayerNorm, 16)
+# Each block, and the shape of one sample.
+TINY_BLOCKS: dict[str, tuple[Callable[[], nn.Module], tuple[int, ...]]] = {
+    "Linear, ReLU": (_layers(_linear, nn.ReLU), (16,)),
+    "Linear, LayerNorm, GELU": (_layers(_linear, _norm, nn.GELU), (16,)),
+    "LayerNorm, Linear, GELU, Linear": (_layers(_norm, _linear, nn.GELU, _linear), (16,)),
+    "ResNet's BasicBlock": (partial(torchvision.models.resnet.BasicBlock, 4, 4), (4, 4, 4)),
+    "TransformerEncoderLayer": (
+        partial(nn.TransformerEncoderLayer, 16, 2, 32, batch_first=True),
+        (4, 16),
+    ),
+}
+
+
+def chain(block: str, depth: int, bs: int) -> Workload:
+    """`depth` of the `TINY_BLOCKS` that is called `block`."""
+    make, shape = TINY_BLOCKS[block]
+    blocks = [make() for _ in range(depth)]
+    return Workload(nn.Sequential(*blocks), torch.randn(bs, *shape), blocks)

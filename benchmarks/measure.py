@@ -5,20 +5,16 @@ import itertools
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-from benchmarks.architectures import Workload
-from benchmarks.methods import Method
-
-Step = Callable[[], None]
+Step = Callable[[], object]
 
 
 def peak_bytes(work: Callable[[], object], device: str = "cpu") -> int:
     """The allocator's peak during `work`, workspaces included, above what it held before."""
-    gc.collect()
+    gc.collect()  # or what an earlier profile allocated could be freed during this one
     if device == "cuda":
         before = torch.cuda.memory_allocated()
         torch.cuda.reset_peak_memory_stats()
@@ -46,34 +42,3 @@ def time_ratios(steps: dict[str, Step], rounds: int, device: str) -> dict[str, f
     return {
         name: statistics.median(row[at] / row[0] for row in table) for at, name in enumerate(steps)
     }
-
-
-@dataclass
-class Trial:
-    """One method on one seeded workload, after two steps."""
-
-    step: Step
-    peak: int
-    state: list[torch.Tensor]  # its gradients and buffers
-
-    @classmethod
-    def of(cls, make: Callable[[], Workload], method: Method, device: str) -> "Trial":
-        """Build the workload, apply `method`, and measure its second step."""
-        torch.manual_seed(0)
-        workload = make()
-        workload.model.to(device)
-        workload.batch = workload.batch.to(device)
-        model = method(workload)
-
-        def step() -> None:
-            output = model(workload.batch)
-            getattr(output, "logits", output).float().square().mean().backward()
-
-        step()
-        peak = peak_bytes(step, device)
-        gradients = [p.grad for p in model.parameters() if p.grad is not None]
-        return cls(step, peak, [tensor.clone() for tensor in (*gradients, *model.buffers())])
-
-    def equals(self, other: "Trial") -> bool:
-        """Whether gradients and buffers are the same, bit for bit."""
-        return all(torch.equal(*pair) for pair in zip(self.state, other.state, strict=True))

@@ -1,13 +1,12 @@
 """Small models, and ways to compare them with plain training that don't rely on fastai_ckpt."""
 
-import gc
-import itertools
 import random
 
 import numpy as np
 import torch
 from torch import nn
-from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.measure import peak_bytes
 
 
 def seed():
@@ -94,15 +93,6 @@ def assert_trains_alike(make, wrap, step, steps=3):
     plain = train(make(), step, steps)
     seed()
     assert_identical(train(wrap(make()), step, steps), plain)
-
-
-def peak_bytes(work):
-    """The allocator's true peak during `work`, above what it held before."""
-    gc.collect()  # or what an earlier profile allocated could be freed during this one
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        work()
-    events = [e for e in profiler.profiler.kineto_results.events() if e.name() == "[memory]"]
-    return max(itertools.accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
 
 
 def step_peak(model, *batch):

@@ -9,7 +9,8 @@ from fastai.metrics import accuracy
 from fastai.torch_core import TensorImage
 from fasttransform import Transform
 
-from tests.helpers import assert_identical, convnet, nbytes, peak_bytes, seed, snapshot
+from benchmarks.measure import peak_bytes
+from tests.helpers import assert_identical, convnet, nbytes, seed, snapshot
 
 
 class Lookup(Transform):

@@ -6,9 +6,10 @@ from fastai.tabular.model import TabularModel
 from fastai.text.models import AWD_LSTM, get_language_model
 
 from benchmarks.architectures import ARCHITECTURES
+from benchmarks.measure import peak_bytes
 from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
 from fastai_ckpt.planning.strategies import HalfOrLeast
-from tests.helpers import assert_identical, assert_trains_alike, loss_of, peak_bytes, seed, snapshot
+from tests.helpers import assert_identical, assert_trains_alike, loss_of, seed, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 def run(name, wrap):
     """Two steps. Return what they changed, and the peak of the second."""
     seed()
-    workload = ARCHITECTURES[name]()
+    workload = ARCHITECTURES[name](small=True)
     model = wrap(workload.model)
 
     def step():

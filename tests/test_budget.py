@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from benchmarks.measure import peak_bytes
 from fastai_ckpt import (
     BudgetError,
     CheckpointError,
@@ -33,7 +34,6 @@ from tests.helpers import (
     loss_of,
     mlp,
     nbytes,
-    peak_bytes,
     snapshot,
     step_peak,
 )

@@ -9,13 +9,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
+from benchmarks.measure import peak_bytes
 from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
 from fastai_ckpt.engine.values import Fate
 from fastai_ckpt.planning import planner
 from fastai_ckpt.planning.limits import Choice
 from fastai_ckpt.planning.simulate import Simulation
 from fastai_ckpt.planning.strategies import HalfOrLeast
-from tests.helpers import assert_identical, loss_of, peak_bytes, seed, train
+from tests.helpers import assert_identical, loss_of, seed, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 N = 128

@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from benchmarks.measure import peak_bytes
 from fastai_ckpt import (
     CheckpointManager,
     CheckpointModule,
@@ -30,16 +31,7 @@ from fastai_ckpt import (
 )
 from fastai_ckpt.planning.blocks import Block
 from fastai_ckpt.sizes import format_size, parse_size
-from tests.helpers import (
-    Lambda,
-    Residual,
-    assert_trains_alike,
-    convnet,
-    loss_of,
-    mlp,
-    peak_bytes,
-    step_peak,
-)
+from tests.helpers import Lambda, Residual, assert_trains_alike, convnet, loss_of, mlp, step_peak
 
 models = torchvision.models
 
