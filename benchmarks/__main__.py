@@ -137,6 +137,7 @@ def overhead(device: str, rounds: int) -> Rows:
     contenders = {
         "per block": methods.per_block,
         "plain": methods.plain,
+        "idle hooks": methods.idle_hooks,
         "`MemoryAware(ratio=0.5)`": at_ratio(0.5),
         "`Uniform(2)`": partial(methods.ours, strategy=Uniform(2)),
     }

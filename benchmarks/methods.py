@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import (
 
 from benchmarks.architectures import Workload
 from fastai_ckpt import CheckpointModule
+from fastai_ckpt.internals import Observer
 from fastai_ckpt.planning.strategies import Strategy
 
 Method = Callable[[Workload], nn.Module]
@@ -68,6 +70,23 @@ def compiled(workload: Workload, budget: float) -> nn.Module:
         model(workload.batch)
     workload.model.load_state_dict(state)
     return model
+
+
+class _Idle(Observer):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return func(*args, **(kwargs or {}))
+
+
+def idle_hooks(workload: Workload) -> nn.Module:
+    """The two hooks that we record with, doing nothing. It is what PyTorch charges for them."""
+    forward = workload.model.forward
+
+    def observed(batch: torch.Tensor) -> object:
+        with _Idle(), torch.autograd.graph.saved_tensors_hooks(lambda t: t, lambda t: t):
+            return forward(batch)
+
+    workload.model.forward = observed
+    return workload.model
 
 
 def ours(workload: Workload, strategy: Strategy) -> nn.Module:

@@ -193,7 +193,7 @@ class Step:
         tape.random_states.append(RandomState(default_generator(self.call.device)))
         if isinstance(self._strategy, NoCheckpointing):
             self._recorder.keep_all = "the strategy keeps everything"
-        self.runs.start()
+        self.runs.start(self.planner.steady)
         # Reference counts free the tape. The collector would only age its thousands of objects,
         # until they set off full collections that cost more than the recording itself.
         gc.disable()

@@ -26,7 +26,6 @@ __all__ = [
     "next_sequence_nr",
     "no_autocast",
     "no_torch_function",
-    "nothing_on",
     "outside_custom_function",
     "packed_by",
     "parameters_of",
@@ -78,7 +77,7 @@ def is_plain(tensor: Tensor) -> bool:
         tensor.layout is _STRIDED
         and (tensor.is_cpu or tensor.is_cuda)
         and not (tensor.is_nested or tensor.is_quantized or tensor._python_dispatch)  # type: ignore[attr-defined]
-        and not (tensor.is_conj() or tensor.is_neg())
+        and not (tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor())
     )
 
 
@@ -113,15 +112,14 @@ def alias(tensor: Tensor) -> Tensor:
 
 
 @functools.cache
-def nothing_on(device: torch.device) -> Tensor:
-    """An empty tensor that never changes."""
+def _nothing(device: torch.device) -> Tensor:
     with torch.inference_mode(False), unobserved():
         return torch.empty(0, device=device)
 
 
 def witness(tensor: Tensor) -> Tensor:
     """An empty tensor whose version follows that of `tensor`, without holding its memory."""
-    nothing = nothing_on(tensor.device)
+    nothing = _nothing(tensor.device)
     with _thread.only_views:
         twin = tensor.detach()
         twin.data = nothing

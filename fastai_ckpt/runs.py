@@ -35,37 +35,41 @@ class RunCutter:
         inner = named - {block.name for block in structure.blocks}
         self._inner = {id(structure.modules[name]): name for name in inner}
         self._thread = threading.get_ident()
-        self._presumed: set[int] = set()
+        self._counted: set[int] = set()  # modules that the walk has passed, but that may yet run
         self._hook: RemovableHandle | None = None
         tape.route.block = structure.blocks[0].name
 
-    def start(self) -> None:
-        """Watch the modules, unless a verified script already says where each block begins."""
+    def start(self, steady: bool) -> None:
+        """Watch the modules, unless the model is `steady` and its script says where they begin."""
         tape = self._tape
-        if tape.script is None or tape.checking or self._bookmark:
-            self._watch()
-        else:
+        # Like blocks run like operators, so a script can't tell which of them a name stands for.
+        if (
+            steady
+            and tape.script is not None
+            and not (tape.checking or self._bookmark or self._named)
+        ):
             tape.route.follow(tape.script.places, self._watch)
+        else:
+            self._watch()
 
     def _watch(self) -> None:
-        places = self._tape.route.places
-        for place in places:
+        route = self._tape.route
+        for place in route.places:
             self.walk.enter(place.module)
-        # A detour may have begun just before the last places, or just after them.
-        self._presumed = {id(p.module) for p in places if p.position == places[-1].position}
+        self._counted = {id(place.module) for place in route.unconfirmed()}
         # One global hook, since a hook on a module itself can switch off its fast path.
         self._hook = register_module_forward_pre_hook(self._enter_module)
 
     def stop(self) -> None:
         """Stop watching."""
-        self._tape.route.follow([])
+        self._tape.route.stop_following()
         if self._hook is not None:
             self._hook.remove()
 
     def enter_loss(self) -> None:
         """Start the last run, which is the loss."""
         route = self._tape.route
-        route.follow([])
+        route.stop_following()
         route.block, route.run = "loss", route.run + self._needs_runs
 
     def _enter_module(self, module: nn.Module, args: tuple[Any, ...]) -> None:
@@ -73,10 +77,10 @@ class RunCutter:
             return
         if id(module) not in self._structure.by_module and id(module) not in self._inner:
             return
-        if id(module) in self._presumed:
-            self._presumed.remove(id(module))
+        if id(module) in self._counted:
+            self._counted.remove(id(module))
             return
-        self._presumed.clear()
+        self._counted.clear()
         route, name = self._tape.route, self._inner.get(id(module))
         cut = name is not None
         if block := self.walk.enter(module):

@@ -86,6 +86,23 @@ def weight_swapped_after_use(self, x):
     return y
 
 
+def standardize_weight(self, x):
+    with torch.no_grad():
+        rows = self.linear.weight.view(W, -1)
+        rows.sub_(rows.mean(1, keepdim=True))
+        rows.div_(rows.norm(dim=1, keepdim=True))
+    return self.linear(x)
+
+
+def weight_reshaped_after_use(self, x):
+    return self.linear(x).sin() + self.linear.bias.detach().unsqueeze_(0)
+
+
+def slope_of_abs(_, x):
+    (slope,) = torch.autograd.grad((x.abs() * x).sum(), x, create_graph=True)
+    return x * slope
+
+
 def assemble(_, x):
     y = x.new_zeros(x.shape)
     y[:, ::2] = x[:, :8].sin()
@@ -144,6 +161,9 @@ MODELS = {
     "write through data after a save": between(write_through_data_after_save),
     "weight written after use": between(weight_written_after_use, linear=nn.Linear(W, W)),
     "weight swapped after use": between(weight_swapped_after_use, linear=nn.Linear(W, W)),
+    "weight written through a view": between(standardize_weight, linear=nn.Linear(W, W)),
+    "weight reshaped after use": between(weight_reshaped_after_use, linear=nn.Linear(W, W)),
+    "zero gradients": between(slope_of_abs),
     "slices written in place": between(assemble),
     "lstm": between(lambda self, x: self.rnn(x.view(8, 32, W))[0].view(-1, W), rnn=nn.LSTM(W, W)),
     "foreign kernel": between(lambda _, x: NumpyTanh.apply(x)),
@@ -399,26 +419,18 @@ def test_overwritten_save_fails_as_in_plain_training(wrap):
         plain_step(model).backward()
 
 
-def change_directly(make_saved, held):
-    make_saved().mul_(2)
+CHANGES = {
+    "directly": lambda saved, _: saved().mul_(2),
+    "in a list": lambda saved, _: torch._foreach_mul_([saved()], 2),
+    "only the shape": lambda saved, _: saved().unsqueeze_(0),
+    "through a twin": lambda saved, _: saved().detach().mul_(2),
+    "as another dtype": lambda saved, _: saved().view(torch.int32).zero_(),
+    "after the pass": lambda saved, held: held.append(saved().detach()),
+}
 
 
-def change_a_twin(make_saved, held):
-    make_saved().detach().mul_(2)
-
-
-def change_the_bits(make_saved, held):
-    make_saved().view(torch.int32).zero_()
-
-
-def change_a_twin_after_the_pass(make_saved, held):
-    held.append(make_saved().detach())
-
-
-@pytest.mark.parametrize("wrap", [lambda model: model, *WRAPS.values()])
-@pytest.mark.parametrize(
-    "change", [change_directly, change_a_twin, change_the_bits, change_a_twin_after_the_pass]
-)
+@pytest.mark.parametrize("wrap", [lambda model: model, *WRAPS.values()], ids=["plain", *WRAPS])
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
 def test_a_save_that_is_first_overwritten_in_a_later_step_fails_too(wrap, change):
     faults, held = [], []
 
@@ -478,6 +490,29 @@ def test_failed_batch_is_freed_without_the_collector():
     finally:
         gc.enable()
     assert_nothing_left_on()
+
+
+class ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, weight, scale):
+        ctx.save_for_backward(scale)
+        return weight
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0], None
+
+
+def test_a_discarded_pass_holds_no_weight():
+    def forward(self, x):
+        return x @ ScaleGradient.apply(self.linear.weight, x.detach().mean())
+
+    model = CheckpointModule(between(forward, linear=nn.Linear(W, W))())
+    alive = weakref.ref(model[1].linear.weight.untyped_storage())
+    plain_step(model)
+    del model
+    gc.collect()
+    assert alive() is None
 
 
 def test_other_saved_tensor_hooks_get_a_warning():

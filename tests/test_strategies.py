@@ -198,7 +198,7 @@ def test_a_size_rounded_up_reads_back_as_enough(nbytes):
     assert nbytes <= parse_size(format_size(nbytes, round_up=True)) <= 1.011 * nbytes
 
 
-@pytest.mark.parametrize("strategy", [Uniform(3), Custom(["1.2.conv2", "1.5"])])
+@pytest.mark.parametrize("strategy", [Uniform(3), Segments(2)])
 def test_later_steps_need_no_hook_and_keep_the_same_checkpoints_even_after_a_detour(strategy):
     def make():
         model = convnet(9)
@@ -219,3 +219,20 @@ def test_later_steps_need_no_hook_and_keep_the_same_checkpoints_even_after_a_det
     assert model.plan.table.kept_bytes.sum() == fresh.plan.table.kept_bytes.sum()
     assert model.plan.blocks == fresh.plan.blocks
     assert hooks == [1, 0, 1, 1]
+
+
+@pytest.mark.parametrize("strategy", [Uniform(2), Custom(["layers.2", "layers.4", "layers.6"])])
+def test_skipping_layers_that_look_alike_keeps_the_right_checkpoints(strategy):
+    def forward(self, x, chosen):
+        for number in chosen:
+            x = self.layers[number](x)
+        return x
+
+    def last_step(*paths):
+        model = CheckpointModule(Lambda(forward, layers=nn.ModuleList(mlp(8))), strategy=strategy)
+        for chosen in paths:
+            loss_of(model(torch.randn(64, 16), chosen)).backward()
+        return model.plan.table.kept_bytes
+
+    short, long = [0, 1, 3, 5, 7], [2, 3, 4, 5, 6, 7]
+    assert last_step(short, short, long, long).equals(last_step(long))

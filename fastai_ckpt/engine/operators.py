@@ -132,6 +132,7 @@ class Operator:
     name: str
     is_view: bool = False
     detaches: bool = False  # its view shares the version counter, but may outlive its base
+    reshapes: bool = False  # it changes a layout in place, and with it the version
     replayable: bool = False
     condition: Callable[[Args, Kwargs], bool] | None = None
     random: bool = False
@@ -193,9 +194,8 @@ def _look_up(func: Any) -> Operator:
     kernel = _BINDINGS.get(func) or kernel_of(func)
     reshapes = torch.Tag.inplace_view in func.tags and not name.startswith("resize")
     if func.is_view or reshapes or name in _METADATA_ONLY:
-        return Operator(
-            kernel, name, is_view=True, detaches=name == "detach" or func is aten.view.dtype
-        )
+        detaches = name == "detach" or func is aten.view.dtype
+        return Operator(kernel, name, is_view=True, detaches=detaches, reshapes=reshapes)
     in_place = name.endswith("_") and writes == ((0, "self"),)
     return Operator(
         kernel,

@@ -12,7 +12,8 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.autograd.graph import increment_version
 
 from fastai_ckpt.engine.operators import (
     FUSED,
@@ -26,6 +27,7 @@ from fastai_ckpt.engine.operators import (
 from fastai_ckpt.internals import (
     Observer,
     active_pack_hook,
+    alias,
     current_stream,
     is_plain,
     is_weight,
@@ -80,8 +82,8 @@ class Recorder(Observer):
         operator = describe(func)
         with no_torch_function():
             if operator.is_view:
-                if operator.detaches and is_plain(args[0]) and (value := self.tape.find(args[0])):
-                    self.tape.expose(value)
+                if (operator.detaches or operator.reshapes) and is_plain(args[0]):
+                    self.tape.before_view(operator, args[0])
                 return operator.func(*args, **kwargs) if kwargs else operator.func(*args)
             return self._record(operator, args, kwargs or {})
 
@@ -103,6 +105,8 @@ class Recorder(Observer):
             self._run_checked(op, args, kwargs) if tape.checking else operator.func(*args, **kwargs)
         )
 
+        if written and operator.name.startswith("_foreach_"):  # which can't do so inside a mode
+            increment_version([tensor for tensor, _ in written])
         for tensor, old in written:
             # Two arguments may share a storage.
             if old is not None and old.overwritten is None:
@@ -259,13 +263,17 @@ class Recorder(Observer):
     def _pack(self, tensor: Tensor) -> Save:
         tape = self.tape
         with no_torch_function():
-            if is_weight(tensor):
-                save = Save(tape.backward, tensor, version(tensor), tape.route.block)
-            elif is_plain(tensor) and (value := tape.find(tensor)) and not value.external:
+            if type(tensor) is nn.Parameter:
+                save = Save(tape.backward, tape.route.block, tensor, tensor, version(tensor))
+            elif (
+                (plain := is_plain(tensor)) and (value := tape.find(tensor)) and not value.external
+            ):
                 save = self._pack_activation(value, tensor)
-            else:  # detached, or a saved output would hold its own graph in a cycle
-                held = tensor if tensor.grad_fn is None else tensor.detach()
-                save = Save(tape.backward, held, version(tensor), tape.route.block)
+            else:
+                held = tensor
+                if tensor.grad_fn is not None:  # a saved output would hold its own graph in a cycle
+                    held = alias(tensor) if plain else tensor.detach()
+                save = Save(tape.backward, tape.route.block, held, held, version(held))
         self._saved_since_op.append((id(tensor), save))
         return save
 
@@ -287,6 +295,7 @@ class Recorder(Observer):
         if not weight.requires_grad and [key for key, _ in saved] == [id(batch), id(weight)]:
             save = saved[0][1]
             if save.value is not None and fills_storage(batch):
+                save.blank = Blank(layout_of(batch), save.value.device)
                 save.unread, save.value = save.value.index, None
 
 

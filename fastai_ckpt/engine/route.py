@@ -22,6 +22,7 @@ class Route:
         self.run = 0
         self.trail: list[object] = []  # each operator, and each value that was read or saved
         self.places: list[Place] = []  # passed so far
+        self.presumed = False  # some of them were only expected, not seen
         self._ahead: list[Place] = []  # the last one first
         self._on_detour: Callable[[], None] | None = None
 
@@ -30,10 +31,14 @@ class Route:
         self.block, self.run = block, run
         self.places.append(Place(len(self.trail), block, run, module))
 
-    def follow(self, places: list[Place], on_detour: Callable[[], None] | None = None) -> None:
+    def follow(self, places: list[Place], on_detour: Callable[[], None]) -> None:
         """Expect `places`, without being told of them."""
+        self._ahead, self._on_detour, self.presumed = places[::-1], on_detour, True
+
+    def stop_following(self) -> None:
+        """Expect nothing beyond this point."""
         self.advance()
-        self._ahead, self._on_detour = places[::-1], on_detour
+        self._ahead, self._on_detour = [], None
 
     def advance(self) -> None:
         """Pass the expected places up to this point."""
@@ -46,3 +51,10 @@ class Route:
         on_detour, self._ahead, self._on_detour = self._on_detour, [], None
         if on_detour is not None:
             on_detour()
+
+    def unconfirmed(self) -> list[Place]:
+        """The places that no operator has followed yet. A detour may have begun before them."""
+        position = len(self.trail)
+        while position and isinstance(self.trail[position - 1], int):
+            position -= 1
+        return [place for place in self.places if place.position >= position]

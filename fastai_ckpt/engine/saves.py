@@ -79,20 +79,22 @@ class Save:
     """One tensor that autograd saved. It dies with a branch of the graph that is discarded."""
 
     backward: Backward
-    tensor: Tensor  # the tensor itself if there is no `layout`, else only a witness of its version
-    version: int
     block: str
+    tensor: Tensor | None = None  # if it is no activation, and so is simply held
+    witness: Tensor | None = None  # has its version counter
+    version: int = 0
+    value: Value | None = None  # if it is an activation
     layout: Layout | None = None
-    value: Value | None = None
-    unwatched: "weakref.ref[Tensor] | None" = None  # what `tensor` is yet to become a witness of
-    unread: int | None = None  # the index of its value, if backward wants only its shape
+    unwatched: "weakref.ref[Tensor] | None" = None  # the activation, until it needs a witness
+    blank: Blank | None = None  # replaces `value` if backward wants only its shape
+    unread: int | None = None  # and then, the index of that value
     signs_only: bool = False  # backward only asks which elements are positive
     stand_in: Callable[[], Tensor] | None = None  # answers for it during a rehearsal
 
     def watch(self) -> None:
         """Follow the version from now on. Most saved tensors die unchanged, and never need to."""
         if self.unwatched is not None and (original := self.unwatched()) is not None:
-            self.tensor, self.version = witness(original), version(original)
+            self.witness, self.version = witness(original), version(original)
         self.unwatched = None
 
 
@@ -102,16 +104,18 @@ def unpack(save: Save) -> Tensor:
         return save.stand_in()
     if save.backward.expected:
         save.backward.start()
-    if version(save.tensor) != save.version:
+    if save.witness is not None and version(save.witness) != save.version:
         raise CheckpointError(
             f"A tensor that {save.block!r} saved for the backward pass has been modified by an "
-            f"inplace operation: it is at version {version(save.tensor)}, not {save.version}. "
+            f"inplace operation: it is at version {version(save.witness)}, not {save.version}. "
             "Plain training fails here too. Use the out-of-place operator, or change a clone."
         )
-    if save.layout is None:
+    if save.tensor is not None:
         return save.tensor
-    if (value := save.value) is None:
-        return Blank(save.layout, save.tensor.device).make()
+    if save.blank is not None:
+        return save.blank.make()
+    value = save.value
+    assert value is not None and save.layout is not None
     if (base := value.tensor) is None:
         base = rebuild(value)
         if save.backward.on_rebuild is not None:

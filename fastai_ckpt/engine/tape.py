@@ -13,16 +13,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fastai_ckpt.internals import (
-    alias,
-    base_of,
-    is_weight,
-    next_sequence_nr,
-    nothing_on,
-    unobserved,
-)
-
 from ..errors import CheckpointError
+from ..internals import alias, base_of, is_weight, next_sequence_nr, unobserved
 from .checksum import checksum
 from .layouts import Layout, copy_of, layout_of, on_storage
 from .operators import Operator
@@ -147,8 +139,7 @@ class Tape:
         """What autograd is to hold in place of `tensor`, an activation."""
         self.route.advance()
         layout, original = self._use(value, tensor), weakref.ref(base_of(tensor))
-        unchanging = nothing_on(value.device)
-        save = Save(self.backward, unchanging, 0, self.route.block, layout, value, original)
+        save = Save(self.backward, self.route.block, None, None, 0, value, layout, original)
         if self.checking or value.exposed:
             save.watch()
         if not value.saved:
@@ -160,12 +151,19 @@ class Tape:
         saves = (reference() for reference in self._saves[value.first_save :])
         return [save for save in saves if save and save.value is value]
 
-    def expose(self, value: Value) -> None:
+    def _expose(self, value: Value) -> None:
         """Watch the saves of `value`, since it may now change without its original tensor."""
         if value.saved and not value.exposed:
             for save in self._saves_of(value):
                 save.watch()
         value.exposed = True
+
+    def before_view(self, operator: Operator, tensor: Tensor) -> None:
+        """Prepare for a view that may outlive `tensor`, or that counts as a change to it."""
+        if value := self.find(tensor):
+            self._expose(value)
+        if operator.reshapes:
+            self.backward.weights.rescue(tensor.untyped_storage())
 
     def before_write(self, value: Value | None, tensor: Tensor) -> None:
         """Rescue what `tensor` holds, if it is needed, before an op changes it."""
@@ -177,7 +175,7 @@ class Tape:
         if value is None:
             return
         if value.saved:
-            self.expose(value)
+            self._expose(value)
         if value.recipe is not None:
             value.tensor = None
         elif value.tensor is not None and value.readers and not value.copied:
@@ -237,8 +235,10 @@ class Tape:
             value.saved = True
             # What the caller still holds, it may write to unseen, and autograd would see that.
             if value.tensor is None and (storage := value.origin()) is not None:
-                tensor = alias(save.tensor)  # the witness has the right version counter
-                tensor.data = on_storage(storage, value.layout)
+                tensor = on_storage(storage, value.layout)
+                if save.witness is not None:  # which has the right version counter
+                    twin = alias(save.witness)
+                    twin.data, tensor = tensor, twin
                 self.keep(value, tensor, "your code still holds it")
 
     def catch_up(self, fates: Mapping[int, Fate]) -> None:

@@ -61,7 +61,7 @@ class Value:
     packed: Tensor | None = None
     copied: bool = False  # `tensor` is our own copy of the storage
     version: int | None = None  # of `tensor`, once no write to it is expected
-    saved: bool = False  # by autograd
+    saved: bool = False  # by autograd; `Tape.close` clears it if that graph was discarded
     first_save: int = 0  # where its saves begin among the tape's
     exposed: bool = False  # a detached twin could change it
     readers: int = 0

@@ -9,9 +9,9 @@ __all__ = ["STEPPED", "Weight", "Weights"]
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..internals import unobserved, version
+from ..internals import alias, unobserved, version
 from .layouts import layout_of, on_storage
 
 STEPPED = -1  # stands in for the version of a tensor that an optimizer has stepped
@@ -37,12 +37,16 @@ class Weights:
 
     def add(self, tensor: Tensor) -> Weight:
         """A lasting reference to what `tensor` holds now."""
-        weight = Weight(tensor.data if tensor.is_leaf else tensor, tensor, version(tensor))
+        if type(tensor) is nn.Parameter:
+            weight = Weight(tensor.data, tensor, version(tensor))
+        else:  # a view would hold its graph, and that could hold us
+            weight = Weight(twin := alias(tensor), twin, version(twin))
         self._unsorted.append(weight)
         return weight
 
     def _take(self, storage: torch.UntypedStorage) -> list[Weight]:
-        """Those that read `storage`. Few steps ask, so they are sorted only now."""
+        """Hand over those that read `storage`, so that a rescued copy dies with its recipes."""
+        # Few steps ever ask, so the weights are sorted only now.
         while self._unsorted:
             weight = self._unsorted.pop()
             self._by_storage.setdefault(id(weight.data.untyped_storage()), []).append(weight)

@@ -42,7 +42,7 @@ class Planner:
         self.strategy = strategy
         self._cache = PlanCache()
         self._path_changed = False  # in the last step
-        self._path_ever_changed = False
+        self.steady = True  # the path has never changed
         self._warned = False
 
     @property
@@ -73,19 +73,19 @@ class Planner:
         """Whether a step could need checkpointing. If not, it may run at full speed."""
         if isinstance(self.strategy, NoCheckpointing):
             return False
-        return entry is None or not entry.roomy or entry.uses < _STEADY or self._path_ever_changed
+        return entry is None or not entry.roomy or entry.uses < _STEADY or not self.steady
 
     def note_unrecorded(self, entry: Entry, nodes: int) -> None:
         """Check that a step that ran unrecorded built as many autograd `nodes` as it should."""
         self._cache.use(entry)
-        self._path_ever_changed |= nodes != entry.nodes
+        self.steady &= nodes == entry.nodes
 
     def settle(self, call: Call, tape: Tape, outputs: list[Tensor]) -> Script:
         """Find or make the plan for the forward pass on `tape`, and bring `tape` in line."""
         nodes, path = next_sequence_nr() - tape.first_node, tape.path()
         candidates = self._cache.serving(call.situation)
         self._path_changed = bool(candidates) and candidates[0].script.path != path
-        self._path_ever_changed |= self._path_changed
+        self.steady &= not self._path_changed
         if tape.script is not None and tape.script.path == path:
             entry = next(entry for entry in candidates if entry.script is tape.script)
         else:
@@ -98,6 +98,8 @@ class Planner:
                 tape.catch_up(entry.script.fates)
             else:
                 script = Script([op.operator for op in tape.ops], tape.route.places, path)
+                if tape.revoked or tape.route.presumed:
+                    script.path = 0  # it was not seen in full, so its plan serves only once
                 entry = self._make(call, tape, outputs, script)
         entry.nodes = nodes
         self._cache.use(entry)
@@ -130,8 +132,6 @@ class Planner:
             self.warn_once(shortfall)
         script.fates = simulation.chosen_fates()
         script.sizes = {value.index: int(value.nbytes * headroom) for value in tape.values}
-        if tape.revoked:  # its lifetimes were not seen in full, so this plan serves only once
-            script.path = 0
         tape.catch_up(script.fates)
         tally = count_activations(tape)
         tally.seconds = defaultdict(float)

@@ -20,6 +20,7 @@ from fastai_ckpt.internals import (
     base_of,
     gradient_slots,
     is_builtin,
+    is_plain,
     is_weight,
     packed_by,
     sequence_nr,
@@ -88,10 +89,14 @@ def _is_weight_gradient(node: Node, gradient: Tensor) -> bool:
 
 # %% ../../nbs/source/planning/05_rehearsal.ipynb #711d84c8
 def _stand_in(save: Save) -> Tensor:
-    assert save.layout is not None
-    if save.value is not None and save.value.tensor is not None:
+    if save.tensor is not None:
+        return save.tensor.detach()
+    if save.blank is not None:
+        return save.blank.make().zero_()
+    assert save.value is not None and save.layout is not None
+    if save.value.tensor is not None:
         return save.value.view(save.value.tensor, save.layout)
-    return Blank(save.layout, save.tensor.device).make().zero_()
+    return Blank(save.layout, save.value.device).make().zero_()
 
 
 def _answer(save: Save, tensor: Tensor, asked: list[Save]) -> Tensor:
@@ -152,7 +157,7 @@ class _Rehearsal:
             self.in_flight[edge] = gradient + earlier if earlier.is_sparse else earlier + gradient
 
     def _owned(self, earlier: Tensor, gradient: Tensor) -> bool:
-        if earlier.layout is not torch.strided or earlier.is_nested:
+        if not is_plain(earlier):
             return False
         others = (gradient, *self.in_flight.values())
         shared = any(base_of(other) is earlier for other in others)
@@ -174,13 +179,14 @@ class _Rehearsal:
         moment = Moment(
             carried=self.gauge.live - self.baseline,
             carried_weights=sum(self.for_weights.values()),
-            weight_bytes=bytes_of(s.tensor for s in ours if is_weight(s.tensor)),
+            weight_bytes=bytes_of(
+                s.tensor for s in ours if s.tensor is not None and is_weight(s.tensor)
+            ),
         )
         asked: list[Save] = []
         try:
             for save in ours:
-                tensor = save.tensor.detach() if save.layout is None else _stand_in(save)
-                save.stand_in = functools.partial(_answer, save, tensor, asked)
+                save.stand_in = functools.partial(_answer, save, _stand_in(save), asked)
             advance = functools.partial(self._advance, node, edges, moment, callable_here)
             moment.seconds, moment.burst = self.gauge.cost_of(advance)
         finally:
