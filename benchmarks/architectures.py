@@ -79,8 +79,9 @@ def distilbert(small: bool = False) -> Workload:
 def gpt2(small: bool = False) -> Workload:
     """A narrow, six-layer GPT-2, with a small vocabulary."""
     width, length = (96, 64) if small else (384, 256)
-    config = transformers.GPT2Config(vocab_size=500, n_layer=6, n_embd=width, use_cache=False)
-    config.bos_token_id = config.eos_token_id = 0
+    config = transformers.GPT2Config(
+        vocab_size=500, bos_token_id=0, eos_token_id=0, n_layer=6, n_embd=width, use_cache=False
+    )
     model = transformers.GPT2LMHeadModel(config).train()
     return Workload(model, torch.randint(1, 500, (4, length)), _of_class(model, "GPT2Block"))
 
