@@ -32,6 +32,7 @@ __all__ = [
     "pop_saved_hooks",
     "precision_switch",
     "push_saved_hooks",
+    "saved_convolution",
     "saved_hooks_allowed",
     "schema_of",
     "sequence_nr",
@@ -321,6 +322,14 @@ def packed_by(node: Any) -> Iterator[tuple[Any, object]]:
             continue
         for saved in held if isinstance(held, tuple) else (held,):
             yield saved.data, saved.unpack_hook
+
+
+def saved_convolution(node: Any) -> list[Any]:
+    """What a convolution's node passes to its kernel, after the gradient."""
+    names = ["input", "weight", "bias_sym_sizes_opt", "stride", "padding", "dilation"]
+    names += ["transposed", "output_padding", "groups"]
+    wanted = [source is not None for source, _ in node.next_functions]
+    return [*(getattr(node, f"_saved_{name}") for name in names), wanted]
 
 
 # %% ../nbs/source/02_internals.ipynb #d1179248

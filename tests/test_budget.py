@@ -85,6 +85,25 @@ def test_an_impossible_budget_changes_nothing_and_both_suggestions_work():
     refusal(learner("3MB", error.max_bs + 3))
 
 
+@pytest.mark.parametrize("threads", [1, 2, 4])
+@pytest.mark.parametrize("shortfall", [0.005, 0.03, 0.1])
+def test_a_suggested_batch_works_where_workspaces_follow_the_weights(threads, shortfall):
+    def wide():  # on such small maps, some CPUs take several copies of the weights as scratch
+        layers = [nn.Conv2d(3, 256, 4, 4), nn.ReLU(), nn.Conv2d(256, 256, 3, padding=1), nn.ReLU()]
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 3))
+
+    def learner(budget, bs=64):
+        loaders = {"count": 2 * bs, "size": 8, "bs": bs}
+        return image_learner(GradientCheckpointCallback(budget=budget), make=wide, loaders=loaders)
+
+    torch.set_num_threads(threads)
+    budget = int(refusal(learner("1kB")).min_budget * (1 - shortfall))
+    if bs := refusal(learner(budget)).max_bs:
+        assert true_peak(learner(budget, bs)) <= budget
+    else:
+        refusal(learner(budget, 8))
+
+
 def test_an_impossible_ratio_names_one_that_works_and_leaves_the_generator():
     model, x = convnet(3), torch.randn(8, 3, 32, 32)
     before = snapshot(model)

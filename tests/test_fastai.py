@@ -285,7 +285,8 @@ def test_peak_mem_reaches_the_table_the_csv_and_tensorboard(capsys):
 @pytest.mark.parametrize("options", [{"enabled": False}, {"strategy": Uniform(2)}, {"ratio": 0.5}])
 @pytest.mark.parametrize("make", [partial(convnet, 6, 16), fastai.resnet18])
 def test_the_cpu_meter_is_close_to_the_allocator(make, options):
-    loaders = {"count": 32, "size": 64, "bs": 16}
+    # Smaller images leave 2x2 maps, whose kernels' scratch varies widely from CPU to CPU.
+    loaders = {"count": 16, "size": 128, "bs": 8}
     learn = image_learner(GradientCheckpointCallback(**options), make=make, loaders=loaders)
     truth = true_peak(learn)
     assert learn.gradient_checkpoint.history.peak_bytes.max() == pytest.approx(truth, rel=0.15)

@@ -6,6 +6,7 @@
 __all__ = ["Forecast"]
 
 # %% ../../nbs/source/planning/10_forecast.ipynb #a7b54a06
+import bisect
 import dataclasses
 import functools
 import math
@@ -93,16 +94,19 @@ class Forecast:
     def largest_batch(self, budget: int, fates: Mapping[int, Fate] | None) -> int:
         """The largest batch size that fits `budget` under `fates`, or in plain training."""
 
-        def fits(bs: int) -> bool:
+        def is_too_large(bs: int, measure: bool = False) -> bool:
             other = self.scaled(bs / self.bs) if bs != self.bs else self
+            if measure:
+                other = dataclasses.replace(other, step=other.step.remeasured())
             peak = other.plain_peak if fates is None else other.peak(Simulation(other.trace, fates))
             doubt = (peak - other.footprint.resident) * (_RESCALING - 1) * (bs != self.bs)
-            return other.budget_for(peak + int(doubt)) <= budget
+            return other.budget_for(peak + int(doubt)) > budget
 
-        fitting, too_large = 0, self.bs
-        while fits(too_large) and too_large < 2**30:
-            fitting, too_large = too_large, too_large * 2
-        while too_large - fitting > 1:
-            middle = (fitting + too_large) // 2
-            fitting, too_large = (middle, too_large) if fits(middle) else (fitting, middle)
-        return fitting
+        bound = self.bs
+        while not is_too_large(bound) and bound < 2**30:
+            bound *= 2
+        bs = bisect.bisect(range(1, bound), False, key=is_too_large)
+        # Measuring is slow, so it searches only if it can't confirm the estimate.
+        if bs and is_too_large(bs, measure=True):
+            return bisect.bisect(range(1, bs), False, key=lambda n: is_too_large(n, measure=True))
+        return bs

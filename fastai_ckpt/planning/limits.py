@@ -51,8 +51,8 @@ def _refuse_budget(forecast: Forecast, budget: int, progress: Progress) -> Budge
     smaller = (
         f"or a batch size of at most {max_bs} (GradientAccumulation can make up the difference)"
         if max_bs
-        else "since no batch size fits this one: weights, gradients and optimizer state alone take "
-        + format_size(footprint.resident - footprint.batch)
+        else "since no batch size fits this one: weights, gradients and optimizer state take "
+        f"{format_size(footprint.resident - footprint.batch)}, and kernels need room to work"
     )
     return BudgetError(
         f"A batch of {forecast.bs} doesn't fit a budget of {format_size(budget)}. Use a budget of "

@@ -23,6 +23,7 @@ from fastai_ckpt.internals import (
     is_plain,
     is_weight,
     packed_by,
+    saved_convolution,
     sequence_nr,
 )
 
@@ -30,9 +31,9 @@ from ..devices import bytes_of, is_out_of_memory
 from ..engine.layouts import fills_storage
 from ..engine.saves import Save, unpack
 from ..engine.values import Blank
-from .probe import Gauge
+from .probe import Gauge, Kernel
 from .progress import Progress
-from .trace import Moment
+from .trace import Moment, Remeasure
 
 Node = Any
 Gradients = list[Tensor | None]
@@ -187,6 +188,9 @@ class _Rehearsal:
         try:
             for save in ours:
                 save.stand_in = functools.partial(_answer, save, _stand_in(save), asked)
+            if callable_here and node.name() == "ConvolutionBackward0":
+                moment.remeasure = self._convolution(node)
+                asked.clear()
             advance = functools.partial(self._advance, node, edges, moment, callable_here)
             moment.seconds, moment.burst = self.gauge.cost_of(advance)
         finally:
@@ -196,6 +200,12 @@ class _Rehearsal:
             moment.burst += max(moment.burst, sum(s.value.nbytes for s in saves if s.value))
         order = dict.fromkeys([*asked, *saves])
         return Rehearsed([save for save in order if save.layout is not None], moment)
+
+    def _convolution(self, node: Node) -> Remeasure | None:
+        if (gradient := self.in_flight.get((node, 0))) is None:
+            return None
+        args = [gradient, *saved_convolution(node)]
+        return Kernel(torch.ops.aten.convolution_backward.default, args, batches=2).peak
 
     def _advance(
         self, node: Node, edges: list[tuple[Node, int]], moment: Moment, callable_here: bool

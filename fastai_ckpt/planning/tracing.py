@@ -16,10 +16,10 @@ from ..devices import bytes_of
 from ..engine.tape import Tape
 from ..engine.values import Op, Value
 from ..internals import tensors_sharing
-from .probe import Cost, Gauge, gauged, probe_op, probe_packing
+from .probe import Cost, Gauge, Kernel, gauged, probe_op, probe_packing
 from .progress import Progress
 from .rehearsal import Rehearsed, rehearse
-from .trace import Activation, Moment, Packing, Recipe, Trace
+from .trace import Activation, Moment, Packing, Recipe, Remeasure, Trace
 
 _SCALARS = 64  # bytes, for the loss and its like
 
@@ -101,9 +101,12 @@ class _Builder:
             )
         weight_bytes = sum(value.nbytes for value in fixed) + bytes_of(w.data for w in op.weights)
         seconds = cost.seconds if cost else op.seconds
-        self.trace.moments.append(
-            Moment(burst=workspace, node_end=op.index, weight_bytes=weight_bytes, seconds=seconds)
+        moment = Moment(
+            burst=workspace, node_end=op.index, weight_bytes=weight_bytes, seconds=seconds
         )
+        if op.func is not None and op.operator.name == "convolution":
+            moment.remeasure = _workspace_of(Kernel(op.func, op.args, batches=1), made_bytes)
+        self.trace.moments.append(moment)
         if outputs := [value.index for value in made if value.recipe is op]:
             by_products = made_bytes - sum(activations[index].nbytes for index in outputs)
             self.trace.recipes.append(
@@ -115,6 +118,7 @@ class _Builder:
                     workspace + by_products,
                     weight_bytes,
                     op.block,
+                    moment.remeasure,
                 )
             )
 
@@ -182,6 +186,10 @@ class _Builder:
             for moment in self.trace.moments[value.born :]:
                 moment.carried += activation.nbytes
                 moment.carried_weights += activation.nbytes * (not activation.batched)
+
+
+def _workspace_of(kernel: Kernel, made_bytes: int) -> Remeasure:
+    return lambda share: kernel.peak(share) - int(share * made_bytes)
 
 
 def _survives(value: Value) -> bool:
