@@ -98,10 +98,48 @@ def test_a_suggested_batch_works_where_workspaces_follow_the_weights(threads, sh
 
     torch.set_num_threads(threads)
     budget = int(refusal(learner("1kB")).min_budget * (1 - shortfall))
-    if bs := refusal(learner(budget)).max_bs:
-        assert true_peak(learner(budget, bs)) <= budget
-    else:
-        refusal(learner(budget, 8))
+    bs = refusal(learner(budget)).max_bs
+    assert bs == 0 or true_peak(learner(budget, bs)) <= budget
+
+
+@pytest.mark.parametrize("autocast", [False, True])
+@pytest.mark.parametrize(
+    "convolution",
+    [
+        lambda: nn.Conv2d(8, 8, 3, 2, dilation=2, groups=8, bias=False),
+        lambda: nn.Conv2d(8, 8, 3).to(memory_format=torch.channels_last),
+        lambda: nn.Conv2d(8, 8, 3).requires_grad_(False),
+        lambda: nn.ConvTranspose2d(8, 8, 3, 2, output_padding=1),
+        lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(8, 8, 3)),
+    ],
+)
+def test_a_suggested_batch_works_for_each_kind_of_convolution(convolution, autocast):
+    def peak(budget, bs):
+        model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.ReLU(), convolution())
+        wrapped = CheckpointModule(model, strategy=MemoryAware(budget))
+        with torch.autocast("cpu", enabled=autocast):
+            return step_peak(wrapped, torch.randn(bs, 3, 32, 32))
+
+    with pytest.raises(BudgetError) as hopeless:
+        peak("1kB", 16)
+    budget = int(0.7 * hopeless.value.min_budget)
+    with pytest.raises(BudgetError) as near:
+        peak(budget, 16)
+    assert peak(budget, near.value.max_bs) <= budget
+
+
+@pytest.mark.parametrize("norm, least", [(nn.LayerNorm, 1), (nn.BatchNorm1d, 2)])
+def test_one_sample_is_suggested_only_if_the_model_accepts_it(norm, least):
+    model = nn.Sequential(nn.Upsample(200), nn.AdaptiveAvgPool2d(1), nn.Flatten(), norm(3))
+
+    def refuse(budget):
+        with pytest.raises(BudgetError) as caught:
+            CheckpointModule(model, strategy=MemoryAware(budget))(torch.randn(4, 3, 8, 8))
+        return caught.value
+
+    enough = refuse("1kB").min_budget
+    suggested = {refuse(int(enough * tenths / 10)).max_bs for tenths in range(1, 10)}
+    assert min(suggested - {0}) == least
 
 
 def test_an_impossible_ratio_names_one_that_works_and_leaves_the_generator():

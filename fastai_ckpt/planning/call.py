@@ -73,6 +73,17 @@ class Call:
     def forecast(self, tape: Tape, outputs: list[Tensor], progress: Progress) -> Forecast:
         """Measure the step whose forward pass is on `tape`."""
         trace = trace_step(tape, outputs, self.device, progress)
-        trace.output_bytes = 0 if self.includes_loss else bytes_of(outputs)
+        trace.loss_bytes = 0 if self.includes_loss else _loss_allowance(outputs)
         bs = next((shape[0] for shape in self.situation.shapes if shape), 1)
         return Forecast(trace, self.footprint(), self.device, max(bs, 1))
+
+
+# %% ../../nbs/source/planning/14_call.ipynb #c4801cc6
+_LOSS_COPIES = 4  # of the model's output
+
+
+def _loss_allowance(outputs: list[Tensor]) -> int:
+    """Room for a loss that we can't see. It first casts half precision to float32."""
+    upcast = 2 * bytes_of(output for output in outputs if output.itemsize == 2)
+    as_they_are = bytes_of(output for output in outputs if output.itemsize != 2)
+    return upcast + _LOSS_COPIES * (upcast + as_they_are)

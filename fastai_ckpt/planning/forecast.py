@@ -25,7 +25,6 @@ from .trace import Trace
 _MARGIN = 1.01  # on every predicted peak
 _FRAGMENTATION = 1.1  # a GPU's allocator can't use every byte that it reserves
 _OF_FREE_MEMORY = 0.85
-_LOSS_COPIES = 4  # of the model's output, for a loss that we can't see
 _LOADING_COPIES = 2  # of the batch, while the next is collated and transformed
 _RESCALING = 1.03  # another batch size may get other kernels and another plan
 
@@ -43,7 +42,7 @@ class Forecast:
     @functools.cached_property
     def trace(self) -> Trace:
         """The step, with room for its loss."""
-        return self.step.with_loss(_LOSS_COPIES * self.step.output_bytes)
+        return self.step.with_loss(self.step.loss_bytes)
 
     @functools.cached_property
     def plain_peak(self) -> int:
@@ -78,7 +77,7 @@ class Forecast:
     def for_ratio(self, ratio: float) -> tuple[Trace, int]:
         """The trace to plan on, and its limit, so that `ratio` holds whatever the loss needs."""
         plain = self.step.plain_profile()
-        peak, loss = int(plain.max()), _LOSS_COPIES * self.step.output_bytes
+        peak, loss = int(plain.max()), self.step.loss_bytes
         # A large loss would raise plain training's peak too, and with it our limit.
         credit = ratio * max(int(plain[self.step.turn]) + loss - peak, 0)
         return self.step.with_loss(int(loss - credit)), int(ratio * peak / 1.005)
@@ -108,5 +107,5 @@ class Forecast:
         bs = bisect.bisect(range(1, bound), False, key=is_too_large)
         # Measuring is slow, so it searches only if it can't confirm the estimate.
         if bs and is_too_large(bs, measure=True):
-            return bisect.bisect(range(1, bs), False, key=lambda n: is_too_large(n, measure=True))
-        return bs
+            bs = bisect.bisect(range(1, bs), False, key=lambda n: is_too_large(n, measure=True))
+        return bs if bs >= min(self.step.least_bs, self.bs) else 0

@@ -81,8 +81,9 @@ class Trace:
     recipes: list[Recipe]
     moments: list[Moment]
     turn: int
-    output_bytes: int = 0  # what the loss receives, if the loss is not part of the trace
+    loss_bytes: int = 0  # the allowance for a loss that is not part of the trace
     survivor_bytes: int = 0  # what the caller still holds after the forward pass
+    least_bs: int = 1  # the smallest batch that the model accepts
     share: float = 1.0  # its batch, as a share of the one that was traced
 
     def plain_profile(self) -> NDArray[np.int64]:
@@ -152,7 +153,7 @@ class Trace:
                 )
                 for m in self.moments
             ],
-            output_bytes=scale(self.output_bytes),
+            loss_bytes=scale(self.loss_bytes),
             survivor_bytes=scale(self.survivor_bytes),
             share=self.share * factor,
         )

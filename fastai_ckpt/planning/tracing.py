@@ -7,6 +7,7 @@ __all__ = ["trace_step"]
 
 # %% ../../nbs/source/planning/06_tracing.ipynb #c57e71df
 import bisect
+import math
 from collections import defaultdict
 
 import torch
@@ -81,6 +82,8 @@ class _Builder:
         for op, cost in zip(self.tape.ops, costs, strict=True):
             made = [value for value in born_at[op.index] if not value.external]
             self._add_op(op, cost, made)
+            if _needs_two_samples(op, made):
+                self.trace.least_bs = 2
         self.trace.moments.append(Moment(node_end=self.trace.turn))
         # What can't be rebuilt gets a recipe that never runs, ahead of all that read it.
         fixed = [Recipe([value.index]) for value in self.tape.values if value.recipe is None]
@@ -186,6 +189,14 @@ class _Builder:
             for moment in self.trace.moments[value.born :]:
                 moment.carried += activation.nbytes
                 moment.carried_weights += activation.nbytes * (not activation.batched)
+
+
+def _needs_two_samples(op: Op, made: list[Value]) -> bool:
+    """Whether `op` is a batch norm in training that gets one number per channel from a sample."""
+    if "batch_norm" not in op.operator.name or len(made) < 2:
+        return False
+    output, mean = made[:2]
+    return mean.nbytes > 0 and math.prod(output.layout[2][2:]) == 1
 
 
 def _workspace_of(kernel: Kernel, made_bytes: int) -> Remeasure:
