@@ -106,8 +106,8 @@ def report_on(forecast: Forecast, limit: int | Share | None) -> MemoryReport:
     table = pd.DataFrame(
         [plain, *ordered], columns=["strategy", "peak_bytes", "estimated_time", "fits"]
     )
-    max_bs = forecast.largest_batch(budget, lean.chosen_fates())
-    max_bs_plain = forecast.largest_batch(budget, None)
+    max_bs = forecast.largest_batch(budget, lean.chosen_fates(), progress)
+    max_bs_plain = forecast.largest_batch(budget, None, progress)
     strategy = MemoryAware(f"{budget}B") if max_bs >= max_bs_plain else NoCheckpointing()
     return MemoryReport(
         table, strategy, max(max_bs, max_bs_plain), max_bs_plain, budget, forecast.bs

@@ -19,6 +19,7 @@ from ..devices import free_memory, to_bytes
 from ..engine.values import Fate
 from ..sizes import Share
 from .footprint import Footprint
+from .progress import Progress
 from .simulate import Simulation
 from .trace import Trace
 
@@ -90,13 +91,15 @@ class Forecast:
         step = self.step.scaled(factor, 1 / self.bs)
         return Forecast(step, footprint, self.device, max(round(self.bs * factor), 1))
 
-    def largest_batch(self, budget: int, fates: Mapping[int, Fate] | None) -> int:
+    def largest_batch(
+        self, budget: int, fates: Mapping[int, Fate] | None, progress: Progress
+    ) -> int:
         """The largest batch size that fits `budget` under `fates`, or in plain training."""
 
         def is_too_large(bs: int, measure: bool = False) -> bool:
             other = self.scaled(bs / self.bs) if bs != self.bs else self
             if measure:
-                other = dataclasses.replace(other, step=other.step.remeasured())
+                other = dataclasses.replace(other, step=other.step.remeasured(progress))
             peak = other.plain_peak if fates is None else other.peak(Simulation(other.trace, fates))
             doubt = (peak - other.footprint.resident) * (_RESCALING - 1) * (bs != self.bs)
             return other.budget_for(peak + int(doubt)) > budget

@@ -46,7 +46,7 @@ def smallest_budget(forecast: Forecast, lean: Simulation) -> int:
 def _refuse_budget(forecast: Forecast, budget: int, progress: Progress) -> BudgetError:
     lean = leanest(forecast.trace, progress)
     min_budget = smallest_budget(forecast, lean)
-    max_bs = forecast.largest_batch(budget, lean.chosen_fates())
+    max_bs = forecast.largest_batch(budget, lean.chosen_fates(), progress)
     footprint = forecast.footprint
     smaller = (
         f"or a batch size of at most {max_bs} (GradientAccumulation can make up the difference)"

@@ -14,6 +14,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from .progress import Progress
+
 Remeasure = Callable[[float], int]  # what a kernel really needs on a share of the traced batch
 
 
@@ -158,7 +160,7 @@ class Trace:
             share=self.share * factor,
         )
 
-    def remeasured(self) -> "Trace":
+    def remeasured(self, progress: Progress) -> "Trace":
         """A step that was scaled down, with the kernels that resist scaling measured again."""
         if self.share >= 1:
             return self
@@ -166,16 +168,15 @@ class Trace:
         def at_least(nbytes: int, remeasure: Remeasure | None) -> int:
             return max(nbytes, remeasure(self.share)) if remeasure else nbytes
 
-        return dataclasses.replace(
-            self,
-            recipes=[
-                dataclasses.replace(r, workspace=at_least(r.workspace, r.remeasure))
-                for r in self.recipes
-            ],
-            moments=[
-                dataclasses.replace(m, burst=at_least(m.burst, m.remeasure)) for m in self.moments
-            ],
-        )
+        moments = []
+        for done, m in enumerate(self.moments):
+            progress.update("measuring a smaller batch", done / len(self.moments))
+            moments.append(dataclasses.replace(m, burst=at_least(m.burst, m.remeasure)))
+        recipes = [
+            dataclasses.replace(r, workspace=at_least(r.workspace, r.remeasure))
+            for r in self.recipes
+        ]
+        return dataclasses.replace(self, recipes=recipes, moments=moments)
 
 
 def _resized(activation: Activation, scale: Callable[[int], int]) -> Activation:
