@@ -130,12 +130,20 @@ def _zeros_for(value: Value) -> Tensor:
     return on_storage(storage, value.layout)
 
 
-def _signature(item: Any) -> Hashable:
-    if isinstance(item, Value | View | Blank):
-        dtype, _, size, stride = item.layout
-        return dtype, size, stride
+def _blank(item: Any) -> Any:
     if isinstance(item, Weight):
-        return item.data.dtype, item.data.shape, item.data.stride()
+        item = item.data
+    if isinstance(item, Tensor):
+        return Blank(layout_of(item), item.device)
+    if isinstance(item, View):
+        return Blank(item.layout, item.value.device)
+    return Blank(item.layout, item.device) if isinstance(item, Value) else item
+
+
+def _signature(item: Any) -> Hashable:
+    if isinstance(blank := _blank(item), Blank):
+        dtype, _, size, stride = blank.layout
+        return dtype, size, stride
     if isinstance(item, list | tuple):
         return tuple(map(_signature, item))
     return type(item).__name__ if isinstance(item, float | torch.Generator) else repr(item)
@@ -183,16 +191,6 @@ def probe_packing(value: Value, gauge: Gauge) -> Packing:
 
 
 # %% ../../nbs/source/planning/04_probe.ipynb #e852e97b
-def _blank(item: Any) -> Any:
-    if isinstance(item, Weight):
-        item = item.data
-    if isinstance(item, Tensor):
-        return Blank(layout_of(item), item.device)
-    if isinstance(item, View):
-        return Blank(item.layout, item.value.device)
-    return Blank(item.layout, item.device) if isinstance(item, Value) else item
-
-
 def _shortened(batch: Blank, share: float) -> Blank:
     dtype, offset, (count, *rest), stride = batch.layout
     return Blank((dtype, offset, (max(round(count * share), 1), *rest), stride), batch.device)
