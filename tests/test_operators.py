@@ -67,7 +67,11 @@ def samples(device):
             continue
         for dtype in dtypes or supported & {torch.int64}:
             count = 10 if dtype is torch.float32 else 3
-            for sample in itertools.islice(info.sample_inputs(device, dtype), count):
+            reseed(0)
+            # Not `sample_inputs`, which takes minutes in all to search the stack for a TestCase.
+            for sample in itertools.islice(
+                info.sample_inputs_func(info, device, dtype, False), count
+            ):
                 operands = sample.input, sample.args, sample.kwargs
                 yield info.name, lambda x, a, k, op=info.op: op(x, *a, **k), operands
                 if info.inplace_variant and not sample.broadcasts_input:
