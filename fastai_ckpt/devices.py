@@ -8,6 +8,7 @@ __all__ = [
     "find_tensors",
     "free_memory",
     "is_out_of_memory",
+    "is_releasing_eagerly",
     "set_eager_release",
     "synchronize",
     "to_bytes",
@@ -83,6 +84,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "DefaultCPUAllocator" in str(
         error
     )
+
+
+def is_releasing_eagerly() -> bool:
+    """What `set_eager_release` has last made glibc do."""
+    return _releasing_eagerly
 
 
 def set_eager_release(eager: bool) -> None:

@@ -14,16 +14,16 @@ from fastai.learner import Learner
 from matplotlib.axes import Axes
 
 from .planning.forecast import Forecast
-from .planning.limits import smallest_budget
+from .planning.limits import smallest_budget, within_budget
 from .planning.progress import Progress
-from .planning.search import fastest, leanest
+from .planning.search import leanest
 from .planning.simulate import Simulation
 from .planning.strategies import MemoryAware, NoCheckpointing, Strategy
 from .plots import plot_tradeoff
 from .sizes import Share, format_size, parse_size
 from .trial import forecast_of
 
-_SHARES = (0.75, 0.5, 0.3, 0.15)  # of the way from the leanest plan up to plain training
+_SHARES = (0.75, 0.5, 0.3, 0.15, 0)  # of the way from the leanest plan up to plain training
 
 
 # %% ../nbs/source/19_finder.ipynb #97cfc200
@@ -81,31 +81,37 @@ class MemoryReport:
 
 
 # %% ../nbs/source/19_finder.ipynb #df83cf1d
-def report_on(forecast: Forecast, limit: int | Share | None) -> MemoryReport:
-    """Plan the step of `forecast` for a range of budgets, `limit` among them."""
-    budget, trace = forecast.resolve(limit), forecast.trace
-    plain_budget = forecast.budget_for(forecast.plain_peak)
-    plain_seconds = sum(moment.seconds for moment in trace.moments)
+def _tradeoff(
+    forecast: Forecast, budget: int, lean: Simulation, progress: Progress
+) -> pd.DataFrame:
+    """A row for plain training, and one for each of a range of budgets, `budget` among them."""
+    plain_budget, least = forecast.budget_for(forecast.plain_peak), smallest_budget(forecast, lean)
+    plain_seconds = sum(moment.seconds for moment in forecast.trace.moments)
+    candidates = [least + int(share * max(plain_budget - least, 0)) for share in _SHARES]
+    if forecast.budget_for(forecast.peak(lean)) <= budget < plain_budget:
+        candidates.append(budget)
     rows = {}
-    progress = Progress()
-    lean = leanest(trace, progress)
-    room = Simulation(trace).peak - lean.peak
-    allowances = [lean.peak + int(share * room) for share in (*_SHARES, 0)]
-    if lean.peak < forecast.allowance(budget) and budget < plain_budget:
-        allowances.append(forecast.allowance(budget))
-    for allowance in allowances:
-        simulation = fastest(trace, allowance, progress)
-        peak = forecast.peak(simulation)
-        suggested = max(forecast.budget_for(peak), smallest_budget(forecast, lean))
-        if peak < forecast.plain_peak:
-            time = 1 + simulation.seconds / plain_seconds
-            fits = forecast.budget_for(peak) <= budget
-            rows[format_size(peak)] = MemoryAware(f"{suggested}B"), peak, time, fits
+    for candidate in candidates:
+        simulation = within_budget(forecast, candidate, progress)
+        if simulation is None or (peak := forecast.peak(simulation)) >= forecast.plain_peak:
+            continue
+        if forecast.budget_for(peak) <= budget < candidate:
+            continue  # it fits by luck, and `budget` has a row of its own
+        # Training searches again, and only the same budget leads it to the same plan.
+        strategy, time = MemoryAware(f"{candidate}B"), 1 + simulation.seconds / plain_seconds
+        rows[format_size(peak)] = strategy, peak, time, candidate <= budget
     plain = NoCheckpointing(), forecast.plain_peak, 1.0, plain_budget <= budget
     ordered = sorted(rows.values(), key=lambda row: row[1], reverse=True)
-    table = pd.DataFrame(
+    return pd.DataFrame(
         [plain, *ordered], columns=["strategy", "peak_bytes", "estimated_time", "fits"]
     )
+
+
+def report_on(forecast: Forecast, limit: int | Share | None) -> MemoryReport:
+    """Plan the step of `forecast` for a range of budgets, and find the batches that fit `limit`."""
+    budget, progress = forecast.resolve(limit), Progress()
+    lean = leanest(forecast.trace, progress)
+    table = _tradeoff(forecast, budget, lean, progress)
     max_bs = forecast.largest_batch(budget, lean.chosen_fates(), progress)
     max_bs_plain = forecast.largest_batch(budget, None, progress)
     strategy = MemoryAware(f"{budget}B") if max_bs >= max_bs_plain else NoCheckpointing()

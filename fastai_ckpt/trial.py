@@ -20,9 +20,15 @@ from fastai.optimizer import SGD
 from fastai.torch_core import apply, find_bs
 from torch import Tensor, nn
 
+from fastai_ckpt.devices import (
+    find_tensors,
+    is_out_of_memory,
+    is_releasing_eagerly,
+    set_eager_release,
+)
+
 from .callback import callbacks_of
 from .checkpointer import Checkpointer, Step, backward_on_this_thread
-from .devices import find_tensors, is_out_of_memory
 from .errors import CheckpointError
 from .optimizers import measure_optimizer
 from .planning.footprint import Optimizing
@@ -54,7 +60,7 @@ def _restorer(item: object) -> Callable[[], object] | None:
 
 @contextlib.contextmanager
 def _preserved(objects: Iterable[object]) -> Iterator[None]:
-    """Afterwards, restore the global generators, and the attributes of `objects` one level deep."""
+    """Afterwards, restore the generators, the allocator, and `objects` one level deep."""
     tables = [vars(each) for each in objects if hasattr(each, "__dict__")]
     gpus = torch.cuda.default_generators if torch.cuda.is_initialized() else ()
     items = [
@@ -64,6 +70,7 @@ def _preserved(objects: Iterable[object]) -> Iterator[None]:
         *(i for table in tables for i in table.values()),
     ]
     with contextlib.ExitStack() as stack:
+        stack.callback(set_eager_release, is_releasing_eagerly())
         stack.callback(random.setstate, random.getstate())
         stack.callback(np.random.set_state, np.random.get_state())
         for restore in filter(None, map(_restorer, items)):

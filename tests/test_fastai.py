@@ -32,12 +32,11 @@ from torch import nn
 
 import fastai_ckpt
 from fastai_ckpt import CheckpointModule, GradientCheckpointCallback, MemoryAware, Uniform
-from tests.helpers import assert_identical, assert_nothing_left_on, convnet, mlp, seed
+from tests.helpers import assert_nothing_left_on, convnet, mlp
 from tests.learners import (
     assert_same_outcome,
     image_learner,
     image_loaders,
-    outcome,
     quiet,
     true_peak,
 )
@@ -447,30 +446,3 @@ def test_memory_is_flat_over_a_thousand_steps_without_the_collector(strategy):
         gc.enable()
     assert levels == 1
     assert sum(trace.size for trace in ours.traces) < 700_000  # Python's capped free lists
-
-
-def test_memory_find_predicts_peaks_and_leaves_the_learner_as_it_was():
-    def learner(*cbs, bs=16):
-        loaders = {"count": 3 * bs, "size": 32, "bs": bs}
-        return image_learner(*cbs, make=partial(convnet, 8, 16), loaders=loaders)
-
-    reference, learn = learner(fastai.MixUp()), learner(fastai.MixUp())
-    seed()
-    reference.fit(1)
-    seed()
-    learn.memory_find()
-    learn.fit(1)
-    assert_identical(outcome(learn), outcome(reference))
-
-    report = learner().memory_find("25MB")
-    assert (
-        len(report.table) >= 5
-        and "estimated" in repr(report)
-        and "estimated" in report._repr_html_()
-    )
-    for row in report.table.itertuples():
-        measured = true_peak(learner(GradientCheckpointCallback(row.strategy)))
-        assert measured <= row.peak_bytes <= 1.05 * measured
-    assert 0 < report.max_bs_plain < 16 < report.max_bs
-    assert 20e6 < true_peak(learner(bs=report.max_bs_plain)) <= 25e6
-    assert true_peak(learner(GradientCheckpointCallback(report.strategy), bs=report.max_bs)) <= 25e6

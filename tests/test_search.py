@@ -11,25 +11,9 @@ from fastai_ckpt.planning import progress
 from fastai_ckpt.planning.progress import Progress
 from fastai_ckpt.planning.search import fastest, leanest
 from fastai_ckpt.planning.simulate import Simulation
-from fastai_ckpt.planning.trace import Activation, Moment, Recipe, Trace
+from tests.traces import made_up
 
 FATES = [Fate.KEEP, Fate.HOLD, Fate.REDO]
-
-
-def made_up(count, seed):
-    """A chain with some skip connections, in which most outputs are saved."""
-    rng = random.Random(seed)
-    activations = [Activation(rng.choice([1, 2, 4, 8]) * 100, at, at) for at in range(count)]
-    recipes = []
-    for at, activation in enumerate(activations):
-        inputs = sorted({at - 1, at - rng.choice([1, 1, 2, 3])} & set(range(max(at - 3, 0), at)))
-        recipes.append(Recipe([at], inputs, seconds=rng.choice([1, 2, 5, 20])))
-        for source in inputs:
-            activations[source].held_until = at
-        if rng.random() < 0.8:
-            activation.saved_at = [2 * count - at]
-    moments = [Moment(burst=rng.choice([0, 100]), node_end=at) for at in range(2 * count + 1)]
-    return Trace(activations, recipes, moments, count)
 
 
 @given(st.integers(2, 30), st.integers(0, 1000))

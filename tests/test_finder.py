@@ -1,0 +1,73 @@
+"""`memory_find`, checked against the training that it predicts."""
+
+from functools import partial
+
+import pytest
+import torch
+from fastai.callback.mixup import MixUp
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from fastai_ckpt import GradientCheckpointCallback, devices
+from fastai_ckpt.finder import report_on
+from fastai_ckpt.planning import probe
+from fastai_ckpt.planning.footprint import Footprint
+from fastai_ckpt.planning.forecast import Forecast
+from fastai_ckpt.planning.limits import meet
+from fastai_ckpt.planning.progress import Progress
+from tests.helpers import assert_identical, convnet, seed
+from tests.learners import image_learner, outcome, true_peak
+from tests.traces import made_up
+
+
+def test_it_leaves_the_learner_as_it_was():
+    reference, learn = (image_learner(MixUp(), make=partial(convnet, 2)) for _ in range(2))
+    seed()
+    reference.fit(1)
+    seed()
+    learn.memory_find()
+    learn.fit(1)
+    assert_identical(outcome(learn), outcome(reference))
+
+
+@pytest.mark.parametrize("eager", [True, False])
+def test_it_leaves_the_allocator_as_it_was(eager):
+    devices.set_eager_release(eager)
+    image_learner(make=partial(convnet, 1)).memory_find(show_plot=False)
+    assert devices.is_releasing_eagerly() == eager
+
+
+def test_it_predicts_peaks_and_batch_sizes(monkeypatch):
+    def learner(*cbs, bs=16):
+        loaders = {"count": 2 * bs, "size": 32, "bs": bs}
+        return image_learner(*cbs, make=partial(convnet, 8, 16), loaders=loaders)
+
+    monkeypatch.setattr(probe, "_known", {})  # were it to fill up, kernels would be timed anew
+    report = learner().memory_find("25MB")
+    assert len(report.table) >= 5
+    assert "estimated" in repr(report) and "estimated" in report._repr_html_()
+    for row in report.table.itertuples():
+        measured = true_peak(learner(GradientCheckpointCallback(row.strategy)))
+        assert measured <= row.peak_bytes <= 1.05 * measured
+    assert 0 < report.max_bs_plain < 16 < report.max_bs
+    assert 20e6 < true_peak(learner(bs=report.max_bs_plain)) <= 25e6
+    assert true_peak(learner(GradientCheckpointCallback(report.strategy), bs=report.max_bs)) <= 25e6
+
+
+@settings(max_examples=4)
+@example(18, 25, 0.6, "cpu")  # a search within the peak of a plan misses that plan
+@given(
+    st.integers(10, 18), st.integers(0, 1000), st.floats(0.4, 0.9), st.sampled_from(["cpu", "cuda"])
+)
+def test_each_row_is_the_plan_that_its_strategy_gets(count, seed, share, device):
+    trace = made_up(count, seed)
+    trace.moments[0].seconds = 100
+    forecast = Forecast(trace, Footprint(100, 100, 200, 10, 0, 0, 0), torch.device(device), bs=8)
+    report = report_on(forecast, int(share * forecast.plain_peak))
+    assert len(report.table) > 2
+    for row in report.table[1:].itertuples():
+        simulation, budget, _ = meet(row.strategy, forecast, Progress())
+        assert row.peak_bytes == forecast.peak(simulation)
+        assert row.estimated_time == 1 + simulation.seconds / 100
+        assert row.fits == (budget <= report.budget)
+        assert row.fits == (forecast.budget_for(row.peak_bytes) <= report.budget)
