@@ -274,6 +274,7 @@ STEPS = {
 
 @both_ways
 @pytest.mark.parametrize("name", STEPS)
+@pytest.mark.filterwarnings("error:The .grad attribute")  # substitute weights are not leaves
 def test_loop(name, wrap):
     def make():
         normed = parametrizations.spectral_norm(nn.Linear(W, W))

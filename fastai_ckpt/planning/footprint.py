@@ -51,7 +51,8 @@ def weights_and_gradients(modules: list[nn.Module]) -> tuple[list[Tensor], list[
     """The parameters and buffers of `modules`, and the gradients that exist."""
     parameters = parameters_of(modules)
     buffers = [b for table in buffer_tables(modules) for b in table.values() if b is not None]
-    return parameters + buffers, [p.grad for p in parameters if p.grad is not None]
+    leaves = [p for p in parameters if p.is_leaf]  # `functional_call` can substitute others
+    return parameters + buffers, [p.grad for p in leaves if p.grad is not None]
 
 
 def measure_footprint(
