@@ -212,4 +212,6 @@ class Kernel:
             return lambda: self.func(*zeros)
 
         key = self.func, device, _signature([args, current_flags(device.type == "cuda")])
+        if key in _known:  # on a CPU, even an idle gauge starts a thread
+            return _known[key].peak
         return gauged(device, lambda gauge: _measure(key, prepare, gauge), Progress()).peak

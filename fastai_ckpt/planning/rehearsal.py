@@ -190,7 +190,7 @@ class _Rehearsal:
                 save.stand_in = functools.partial(_answer, save, _stand_in(save), asked)
             if callable_here and node.name() == "ConvolutionBackward0":
                 moment.remeasure = self._convolution(node)
-                asked.clear()
+                asked.clear()  # those reads were ours, not the kernel's
             advance = functools.partial(self._advance, node, edges, moment, callable_here)
             moment.seconds, moment.burst = self.gauge.cost_of(advance)
         finally:

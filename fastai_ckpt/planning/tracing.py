@@ -7,7 +7,6 @@ __all__ = ["trace_step"]
 
 # %% ../../nbs/source/planning/06_tracing.ipynb #c57e71df
 import bisect
-import functools
 import math
 from collections import defaultdict
 
@@ -201,8 +200,7 @@ def _needs_two_samples(op: Op, made: list[Value]) -> bool:
 
 
 def _workspace_of(kernel: Kernel, made_bytes: int) -> Remeasure:
-    # Cached, since a moment and its recipe both ask, and on a CPU each answer starts a thread.
-    return functools.cache(lambda share: kernel.peak(share) - int(share * made_bytes))
+    return lambda share: kernel.peak(share) - int(share * made_bytes)
 
 
 def _survives(value: Value) -> bool:
