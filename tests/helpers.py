@@ -1,5 +1,6 @@
 """Small models, and ways to compare them with plain training that don't rely on fastai_ckpt."""
 
+import contextlib
 import random
 import subprocess
 import sys
@@ -7,10 +8,13 @@ import textwrap
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from torch import nn
 
 from benchmarks.measure import peak_bytes
+from fastai_ckpt.checkpointer.step import this_thread
+from fastai_ckpt.engine.values import Op
 
 
 def seed():
@@ -92,11 +96,27 @@ def train(model, step, steps=3):
     return seen
 
 
-def assert_trains_alike(make, wrap, step, steps=3):
+@contextlib.contextmanager
+def replaying(expected=True):
+    """Fail unless a backward pass replays something inside: plain training is identical too."""
+
+    def call(op, bases):
+        in_backward.append(torch._C._current_graph_task_id() != -1)
+        return original(op, bases)
+
+    original, in_backward = Op.call, []
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Op, "call", call)
+        yield
+    assert any(in_backward) or not expected, "nothing was replayed"
+
+
+def assert_trains_alike(make, wrap, step, steps=3, replays=True):
     seed()
     plain = train(make(), step, steps)
     seed()
-    assert_identical(train(wrap(make()), step, steps), plain)
+    with replaying(replays):
+        assert_identical(train(wrap(make()), step, steps), plain)
 
 
 def step_peak(model, *batch):
@@ -125,3 +145,4 @@ def assert_nothing_left_on():
     assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
     assert not nn.modules.module._global_forward_pre_hooks
     assert torch._C._is_multithreading_enabled()
+    assert not (this_thread.governors or this_thread.running)

@@ -10,7 +10,7 @@ from fastai.torch_core import TensorImage
 from fasttransform import Transform
 
 from benchmarks.measure import peak_bytes
-from tests.helpers import assert_identical, convnet, nbytes, seed, snapshot
+from tests.helpers import assert_identical, convnet, nbytes, replaying, seed, snapshot
 
 
 class Lookup(Transform):
@@ -56,13 +56,14 @@ def outcome(learn):
     return [*snapshot(learn.model), *getattr(learn.recorder, "losses", [])]
 
 
-def assert_same_outcome(make_plain, make_ours, workflow):
+def assert_same_outcome(make_plain, make_ours, workflow, replays=True):
     """`workflow` may return more tensors to compare. Return our learner."""
     results = []
     for make in (make_plain, make_ours):
         seed()
         learn = make()
-        results.append([*(workflow(learn) or []), *outcome(learn)])
+        with replaying(replays and make is make_ours):
+            results.append([*(workflow(learn) or []), *outcome(learn)])
     assert_identical(*results)
     return learn
 

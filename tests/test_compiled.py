@@ -1,9 +1,15 @@
 """Models under torch.compile, against the same compiled model without fastai_ckpt."""
 
+import contextlib
+import random
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch._functorch import config as functorch
+from torch._inductor import config as inductor
 
 from fastai_ckpt import (
     BudgetError,
@@ -89,7 +95,10 @@ def test_a_learner_compiled_whole_trains_and_its_check_leaves_no_trace():
 
     with pytest.warns(CheckpointWarning, match="activation_memory_budget=1 "):
         assert_same_outcome(
-            learner, lambda: learner(GradientCheckpointCallback("1GB")), lambda learn: learn.fit(1)
+            learner,
+            lambda: learner(GradientCheckpointCallback("1GB")),
+            lambda learn: learn.fit(1),
+            replays=False,
         )
 
 
@@ -102,3 +111,47 @@ def test_what_the_compiler_would_hide_is_refused():
     for model in (around, by_blocks):
         with pytest.raises(CheckpointError, match="one by one"):
             model(x)
+
+
+class Jittered(nn.Sequential):
+    calls = 0
+
+    @torch.compiler.disable
+    def scale(self):
+        self.calls += 1
+        return torch.tensor(random.random() + np.random.rand() + self.calls)
+
+    def forward(self, x):
+        return super().forward(x * self.scale())
+
+
+def test_the_search_for_a_setting_leaves_pythons_state_alone():
+    wrap = lambda model: CheckpointModule(model, strategy=MemoryAware(ratio=0.8))  # noqa: E731
+    make = lambda: torch.compile(Jittered(*whole()), backend="aot_eager")  # noqa: E731
+    step = lambda model: loss_of(model(torch.randn(2000, 32)))  # noqa: E731
+    with pytest.warns(CheckpointWarning, match="activation_memory_budget=0."):
+        assert_trains_alike(make, wrap, step, replays=False)
+
+
+@pytest.mark.parametrize("in_place", [False, True], ids=["torch.compile", "module.compile"])
+@pytest.mark.parametrize("profiling", [False, True])
+def test_the_search_keeps_the_compilers_settings_and_other_functions(profiling, in_place):
+    def backend(graph, inputs):
+        seen.append((inductor.fallback_random, functorch.activation_memory_budget))
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    seen, graphs, x, model = [], [], torch.randn(4000, 32), Jittered(*whole())
+    other = torch.compile(lambda x: x.sin(), backend=lambda graph, _: graphs.append(1) or graph)
+    model = (
+        model.compile(backend=backend) or model
+        if in_place
+        else torch.compile(model, backend=backend)
+    )
+    with inductor.patch(fallback_random=True):
+        loss_of(model(other(x))).backward()  # so it has been compiled to keep everything
+        model = CheckpointModule(model, strategy=MemoryAware(ratio=0.8))
+        with torch.profiler.profile() if profiling else contextlib.nullcontext():
+            loss_of(model(x)).backward()
+        other(x)
+    assert all(fallback for fallback, _ in seen) and seen[0][1] == 1 > seen[-1][1]
+    assert len(graphs) == 1

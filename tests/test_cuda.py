@@ -4,12 +4,17 @@ import contextlib
 import copy
 import gc
 import pickle
+import re
 import sys
+import warnings
 from functools import partial
 
 import pytest
 import torch
+import torch.nn.functional as F
+from accelerate.utils.memory import should_reduce_batch_size
 from fastai.callback.core import Callback, CancelBatchException
+from lightning.pytorch.utilities.memory import is_oom_error
 from torch import nn
 from torch.nn.modules._functions import SyncBatchNorm
 
@@ -26,8 +31,9 @@ from fastai_ckpt import (
 from fastai_ckpt.backends.cuda import CudaBackend
 from fastai_ckpt.backends.registry import backend_named
 from fastai_ckpt.cli.main import main
+from fastai_ckpt.integrations.fastai.optimizers import state_of
 from fastai_ckpt.measure import probe
-from tests.helpers import Lambda, convnet, loss_of
+from tests.helpers import Lambda, assert_identical, convnet, loss_of, mlp, replaying, run_python
 from tests.learners import assert_same_outcome, failing_at, image_learner
 from tests.test_cli import fill
 
@@ -101,16 +107,117 @@ def test_the_history_has_the_devices_time(monkeypatch):
     assert (seconds[:8] < 7).all() and (seconds[8:] == 7).all()  # the last ones are read late
 
 
-def test_a_verified_step_never_waits_for_the_device():
-    model = CheckpointModule(convnet().cuda(), strategy=MemoryAware(ratio=0.6))
-    x = torch.randn(8, 3, 128, 128, device="cuda")
-    loss_of(model(x)).backward()
-    torch.cuda.set_sync_debug_mode("error")
+def waits_in(work):
+    """How often `work` waits for the device."""
+    torch.cuda.set_sync_debug_mode("warn")
     try:
-        loss_of(model(x)).backward()
+        with warnings.catch_warnings(record=True, action="always") as caught:
+            work()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert model.plan.table.dropped_bytes.sum() > 0
+    return sum("synchronizing" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize("passes", [1, 3])
+def test_a_verified_step_waits_for_the_device_once(passes):
+    def step():
+        sum(loss_of(model(x)) for _ in range(passes)).backward()
+
+    model = CheckpointModule(convnet().cuda(), strategy=MemoryAware(ratio=0.6))
+    x = torch.randn(8, 3, 128, 128, device="cuda")
+    with replaying():
+        assert waits_in(step) > 1 and [waits_in(step) for _ in range(3)][-1] == 1
+
+
+@pytest.mark.real_gpu
+def test_a_write_between_the_passes_is_refused_on_a_later_step():
+    model, x = CheckpointModule(mlp(8).cuda(), strategy=Uniform(2)), torch.randn(64, 16).cuda()
+    for _ in range(2):
+        loss_of(model(x)).backward()
+    loss = loss_of(model(x))
+    model[2][0].bias.data[3] += 1
+    with pytest.raises(CheckpointError, match="came out differently"):
+        loss.backward()
+
+
+def test_ctc_loss_takes_its_lengths_from_the_host():
+    def forward(module, frames):
+        targets = torch.ones(4, 5, dtype=torch.long, device="cuda")
+        lengths = torch.full((4,), 20), torch.full((4,), 5)
+        return F.ctc_loss(module.net(frames).log_softmax(2), targets, *lengths)
+
+    model = CheckpointModule(Lambda(forward, net=mlp()).cuda())
+    model(torch.randn(20, 4, 16, device="cuda")).backward()
+    assert all(weight.grad is not None for weight in model.parameters())
+
+
+class TestTheLineWithNoNumber:
+    @staticmethod
+    def fit(*cbs, bs=16):
+        loaders = {"size": 64, "bs": bs, "count": 3 * bs}
+        learn = image_learner(*cbs, make=partial(convnet, 40, 32), loaders=loaders)
+        learn.dls.cuda()
+        learn.fit(1)
+        return learn
+
+    @pytest.mark.parametrize("budget", [None, "low", "min"])
+    def test_fits_a_device_that_half_would_not(self, budget):
+        most = self.fit(GradientCheckpointCallback(enabled=False)).gradient_checkpoint.history
+        most = most.peak_bytes.max()
+        with only_free(int(0.35 * most)), replaying():
+            learn = self.fit(GradientCheckpointCallback(budget))
+        assert len(learn.recorder.losses) == 3
+
+    @pytest.mark.parametrize(("megabytes", "bs"), [(150, 128), (400, 128)])
+    def test_names_what_is_too_large_and_leaves_nothing(self, megabytes, bs):
+        self.fit(bs=2)  # the libraries get their workspaces
+        with only_free(megabytes * MB):
+            before = torch.cuda.memory_allocated()
+            with pytest.raises(BudgetError, match=r"weights .* batch \[128, 3, 64, 64\]") as caught:
+                self.fit(GradientCheckpointCallback(), bs=bs)
+        assert torch.cuda.memory_allocated() - before < 20 * MB  # the model and its batch
+        assert isinstance(caught.value, torch.OutOfMemoryError)
+        assert should_reduce_batch_size(caught.value) and is_oom_error(caught.value)
+
+    def test_refuses_an_optimizer_that_will_not_fit_before_it_steps(self):
+        make = lambda: nn.Sequential(nn.Flatten(), nn.Linear(768, 40_000), nn.Linear(40_000, 3))  # noqa: E731
+        learn = image_learner(GradientCheckpointCallback(), make=make)
+        learn.dls.cuda()
+        with only_free(420 * MB), pytest.raises(BudgetError, match=r"needs .* or more.*less state"):
+            learn.fit(1)
+        assert not state_of(learn.opt)
+
+
+def test_the_allocator_stops_splitting_large_blocks_only_where_that_is_needed_and_safe():
+    run_python("""
+        import torch
+        from fastai_ckpt import CheckpointModule, MemoryAware
+        from tests.helpers import mlp
+
+        def setting_after_a_step(rows):
+            model = CheckpointModule(mlp(8, 256).cuda(), strategy=MemoryAware("low"))
+            model(torch.ones(rows, 256, device="cuda")).sum().backward()
+            return torch.cuda.memory._snapshot()["allocator_settings"]["max_split_size"]
+
+        torch.cuda.set_per_process_memory_fraction(1.2e9 / torch.cuda.mem_get_info()[1])
+        assert setting_after_a_step(100) < 0
+        torch.empty(200 * 2**20, dtype=torch.uint8, device="cuda")
+        pin = torch.empty(30 * 2**20, dtype=torch.uint8, device="cuda")  # cut from that segment
+        assert setting_after_a_step(60_000) > 200 * 2**20
+    """)
+
+
+def test_a_budget_is_checked_against_the_allocator_and_leaves_a_lower_peak_alone():
+    model = CheckpointModule(mlp(8, 256).cuda(), strategy=MemoryAware("400MB"))
+    x = torch.randn(8000, 256, device="cuda")
+    loss_of(model(x)).backward()
+    torch.cuda.reset_peak_memory_stats()
+    torch.empty(390 * MB - torch.cuda.memory_allocated(), dtype=torch.uint8, device="cuda")
+    loss_of(model(x)).backward()
+    assert torch.cuda.max_memory_allocated() > 389 * MB
+    (output := model(x)).register_hook(lambda _: (x.new_empty(125 * MB), None)[1])
+    with pytest.raises(BudgetError, match=r"This step took .* of a budget of 400 MB"):
+        loss_of(output).backward()
 
 
 def assert_autocast_is_off():
@@ -220,24 +327,26 @@ class TestOnAFullDevice:
         if torch.cuda.memory_stats()["num_ooms"] == before:
             pytest.skip("this convolution needs no workspace here")
 
-    def test_a_replay_that_falls_to_another_engine_is_refused(self):
-        model, x = self.model(128)
-        with CheckpointManager(model, Uniform(1)):
-            model(x).sum().backward()
-            loss = model(x).sum()
-            with pytest.raises(CheckpointError, match=r"another engine.*never_replay"):
-                self.squeeze(loss.backward, x)
-            model(x).sum().backward()
-
-    def test_so_is_one_whose_engine_a_teacher_has_changed(self):
-        model, x = self.model(136)
+    @pytest.mark.parametrize("culprit", ["its replay", "a teacher"])
+    def test_a_replay_that_falls_to_another_engine_is_exact_or_refused(self, culprit):
+        model, x = self.model(128 if culprit == "a teacher" else 136)
         teacher = copy.deepcopy(model).eval()
+        loss_of(model(x)).backward()
+        expected = [weight.grad for weight in model.parameters() if weight.requires_grad]
         with CheckpointManager(model, Uniform(1)):
-            model(x).sum().backward()
-            loss = model(x).sum()
-            self.squeeze(lambda: teacher(x), x)
-            with pytest.raises(CheckpointError, match="another engine"):
-                loss.backward()
+            loss_of(model(x)).backward()
+            model.zero_grad()
+            loss = loss_of(model(x))
+            if culprit == "a teacher":
+                self.squeeze(lambda: teacher(x), x)
+            try:
+                with warnings.catch_warnings(record=True, action="always") as caught:
+                    loss.backward() if culprit == "a teacher" else self.squeeze(loss.backward, x)
+            except CheckpointError as error:
+                assert re.search("another engine.*never_replay", str(error))
+            else:
+                assert any("another engine" in str(each.message) for each in caught)
+                assert_identical([w.grad for w in model.parameters() if w.requires_grad], expected)
 
     def test_a_backward_kernel_that_falls_back_is_reported(self):
         model, x = self.model(152)
@@ -253,12 +362,7 @@ class TestOnAFullDevice:
             model(x).sum().backward()
             with pytest.warns(CheckpointWarning, match="another engine.*max_split_size_mb"):
                 self.squeeze(lambda: model(x).sum().backward(), x)
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                with pytest.raises(RuntimeError, match="synchronizing"):  # for a checksum
-                    model(x)
-            finally:
-                torch.cuda.set_sync_debug_mode("default")
+            assert waits_in(lambda: model(x))
         assert manager.stats.recompute_count >= 2
 
 

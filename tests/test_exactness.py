@@ -26,6 +26,7 @@ from tests.helpers import (
     assert_nothing_left_on,
     assert_trains_alike,
     loss_of,
+    replaying,
     seed,
     train,
 )
@@ -140,9 +141,12 @@ class NumpyTanh(torch.autograd.Function):
         return gradient * (1 - ctx.saved_tensors[0] ** 2)
 
 
-def gradient_inside(_, x):
-    (slope,) = torch.autograd.grad(x.sin().square().sum(), x, create_graph=True)
-    return x * slope
+def gradient_inside(function):
+    def forward(_, x):
+        (slope,) = torch.autograd.grad(function(x).square().sum(), x, create_graph=True)
+        return x * slope.tanh()
+
+    return between(forward)
 
 
 MODELS = {
@@ -157,7 +161,7 @@ MODELS = {
     ),
     "python random": between(lambda _, x: random.choice([torch.sin, torch.cos, F.relu])(x)),
     "numpy random": between(lambda _, x: (x * torch.from_numpy(np.random.rand(W) < 0.5)).sin()),
-    "in place on the input": lambda: nn.Sequential(nn.LeakyReLU(inplace=True), net()),
+    "in place on the input": lambda: nn.Sequential(nn.LeakyReLU(inplace=True), net(net(), net())),
     "write through data after a save": between(write_through_data_after_save),
     "weight written after use": between(weight_written_after_use, linear=nn.Linear(W, W)),
     "weight swapped after use": between(weight_swapped_after_use, linear=nn.Linear(W, W)),
@@ -184,7 +188,11 @@ MODELS = {
     ),
     "inference mode": between(in_inference_mode),
     "vmap": between(lambda _, x: torch.vmap(lambda row: row.sin() * row.sum())(x)),
-    "gradient inside": between(gradient_inside),
+    "gradient inside": gradient_inside(torch.sin),
+    "gradient of prod inside": gradient_inside(lambda x: (x + 1).prod(1)),
+    "gradient of cumprod inside": gradient_inside(lambda x: (x + 1).cumprod(1)),
+    "gradient of det inside": gradient_inside(lambda x: (x.view(-1, 4, 4) + torch.eye(4)).det()),
+    "gradient of masked_fill inside": gradient_inside(lambda x: x.masked_fill(x > 0, x.mean())),
     "discarded branch": between(lambda _, x: (x.exp().sin().sum(), x.cos())[1]),
     "torchscript": lambda: nn.Sequential(net(), torch.jit.script(nn.Linear(W, W))),
     "compiled function": between(
@@ -296,7 +304,8 @@ def test_copies_go_on_checkpointing(duplicate):
 def test_nesting_checkpoints_once():
     inner = CheckpointModule(net(nn.BatchNorm1d(W)))
     outer = CheckpointModule(net(inner))
-    plain_step(outer).backward()
+    with replaying():
+        plain_step(outer).backward()
     assert inner.plan is None and outer.plan is not None
 
 
@@ -314,7 +323,8 @@ def test_hooks_and_custom_operators_run_once_and_auxiliary_losses_count(wrap):
         seen = train(wrap(model), lambda model: plain_step(model) + penalties.pop())
         return seen, (calls, len(CALLS))
 
-    (ours, our_counts), (plain, plain_counts) = run(wrap), run(lambda model: model)
+    with replaying():
+        (ours, our_counts), (plain, plain_counts) = run(wrap), run(lambda model: model)
     assert_identical(ours, plain)
     assert our_counts == plain_counts
 
@@ -346,9 +356,10 @@ def test_activations_are_dropped_in_training_and_nothing_is_recorded_otherwise()
     model[1].register_forward_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
     wrapped = CheckpointModule(model)
     outputs = [wrapped(batch()), wrapped.eval()(batch())]
+    assert [storage() is None for storage in storages] == [True, False]
+    outputs.clear()
     with torch.no_grad():
         wrapped.train()(batch())
-    assert [storage() is None for storage in storages[:2]] == [True, False] and outputs
     assert modes == [1, 0, 0]
 
 
@@ -375,26 +386,20 @@ def test_stepping_another_model_is_fine():
     fake = generator(batch())
     loss_of(critic(fake.detach())).backward()
     torch.optim.SGD(critic.parameters(), 0.1).step()
-    loss_of(critic(fake)).backward()
+    with replaying():
+        loss_of(critic(fake)).backward()
     assert generator.module[0].weight.grad is not None
 
 
-def clip_unseen(save_first):
+@both_ways
+@pytest.mark.parametrize("save_first", [False, True])
+def test_a_write_through_numpy_is_followed(save_first, wrap):
     def forward(_, x):
         y = x.tanh() if save_first else x * 2
         np.clip(y.detach().numpy(), -0.1, 0.1, out=y.detach().numpy())
         return (y + 1).sin()
 
-    return between(forward)()
-
-
-@pytest.mark.parametrize("save_first", [False, True])
-def test_unseen_write_is_refused_on_every_step_until_one_passes(save_first):
-    model = CheckpointModule(clip_unseen(save_first))
-    plain_step(model)  # a forward pass alone verifies nothing
-    for _ in range(2):
-        with pytest.raises(CheckpointError, match="came out differently"):
-            plain_step(model).backward()
+    assert_trains_alike(between(forward), wrap, plain_step)
 
 
 def test_swapping_the_data_of_a_saved_tensor_is_refused():
@@ -449,7 +454,8 @@ def test_a_save_that_is_first_overwritten_in_a_later_step_fails_too(wrap, change
         return results[0]
 
     model = wrap(between(forward)())
-    train(model, plain_step)
+    with replaying(isinstance(model, CheckpointModule)):
+        train(model, plain_step)
     faults.append(change)
     loss = plain_step(model)
     for tensor in held:

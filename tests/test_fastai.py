@@ -373,6 +373,7 @@ def test_ctrl_c_anywhere_leaves_nothing_behind(strategy):
         return image_learner(callback, make=make, loaders={"count": 8, "size": 4})
 
     learner().fit(1)
+    gc.collect()  # passes that other tests left waiting would add lines to this run alone
     firsts = fit_interrupted(learner())
     # Each line that starts or stops something, and a sample of the others.
     delicate = {
@@ -380,7 +381,7 @@ def test_ctrl_c_anywhere_leaves_nothing_behind(strategy):
         "callback",
         "memory_log",
         "history",
-        "extras",
+        "extra_passes",
     }  # the manager's test has the rest
     for number, ((file, line), count) in enumerate(firsts.items()):
         if number % 60 and (Path(file).stem not in delicate or strategy.plans):

@@ -2,6 +2,7 @@
 
 import inspect
 import pickle
+import pkgutil
 from pathlib import Path
 
 import lightning
@@ -11,12 +12,23 @@ import torch
 import torch.nn.functional as F
 from lightning.pytorch.loggers import CSVLogger
 from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 
+from benchmarks.measure import peak_bytes
 from fastai_ckpt import BudgetError, CheckpointError, CheckpointModule, CheckpointWarning, Uniform
+from fastai_ckpt.backends.registry import HOST
 from fastai_ckpt.integrations import lightning as for_lightning
 from fastai_ckpt.integrations.transformers import GradientCheckpointCallback
-from tests.helpers import assert_identical, assert_nothing_left_on, convnet, run_python, seed
+from tests.helpers import (
+    assert_identical,
+    assert_nothing_left_on,
+    convnet,
+    replaying,
+    run_python,
+    seed,
+)
 
 
 def lora():
@@ -26,7 +38,7 @@ def lora():
     return get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM"))
 
 
-def trainer(folder, *callbacks, wrap=lambda model: model, **options):
+def trainer(folder, *callbacks, wrap=lambda model: model, kind=Trainer, **options):
     model, rows = wrap(lora()), torch.randint(50, (16, 64))
     data = [{"input_ids": row, "labels": row, "unused": 0} for row in rows]
     every = {"logging_steps": 1, "save_steps": 2, "eval_steps": 2, "eval_strategy": "steps"}
@@ -34,7 +46,7 @@ def trainer(folder, *callbacks, wrap=lambda model: model, **options):
     arguments = TrainingArguments(
         folder, use_cpu=True, disable_tqdm=True, **every | batches | options
     )
-    return Trainer(
+    return kind(
         model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=list(callbacks)
     )
 
@@ -60,7 +72,8 @@ def test_trainer_trains_evaluates_saves_and_resumes_as_without_us(how):
         return trainer("ours", wrap=lambda model: CheckpointModule(model, strategy=Uniform(1)))
 
     weights = trained(plain := trainer("plain"))
-    assert_identical(trained(first := ours()), weights)
+    with replaying():
+        assert_identical(trained(first := ours()), weights)
     assert logged(first, "eval_loss") == logged(plain, "eval_loss") != []
     assert files("ours").keys() == files("plain").keys()
     assert files("ours")["adapter_model.safetensors"] == files("plain")["adapter_model.safetensors"]
@@ -99,6 +112,9 @@ def test_a_wrapper_shows_the_signature_of_its_model_and_pickles_as_itself():
     assert (
         type(pickle.loads(pickle.dumps(model))) is CheckpointModule and model.config is inner.config
     )
+    # A diffusers pipeline loads each of its models by these two names.
+    for each in (model, pickle.loads(pickle.dumps(model))):
+        assert pkgutil.resolve_name(f"{each.__module__}.{each.__class__.__name__}") is type(inner)
 
 
 class Classifier(lightning.LightningModule):
@@ -140,7 +156,8 @@ def fit(name, *callbacks, epochs=2, module=Classifier, **options):
 
 def test_lightning_trains_logs_and_resumes_as_without_us():
     make = for_lightning.GradientCheckpointCallback
-    (plain, plain_log), (ours, log) = fit("plain"), fit("ours", callback := make(), epochs=2)
+    with replaying():
+        (plain, plain_log), (ours, log) = fit("plain"), fit("ours", callback := make(), epochs=2)
     assert_identical(ours, plain)
     assert log.valid_loss.dropna().tolist() == plain_log.valid_loss.dropna().tolist()
     assert log.peak_mem.max() < 0.7 * fit("off", make(enabled=False))[1].peak_mem.max()
@@ -169,3 +186,168 @@ def test_importing_the_package_loads_neither_framework():
     run_python(
         "import sys, fastai_ckpt; assert not {'transformers', 'lightning'} & set(sys.modules)"
     )
+
+
+class OwnStep(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        (loss := model.train()(**inputs).loss).backward()
+        return loss.detach()
+
+
+class RunsAgainInAHook(Trainer):
+    """As the cached losses of sentence-transformers do."""
+
+    def compute_loss(self, model, inputs, return_outputs=False, **_):
+        def again(_):
+            with torch.enable_grad():
+                model(**inputs).loss.backward()
+
+        with torch.no_grad():
+            outputs = model(**inputs)
+        if torch.is_grad_enabled():
+            outputs.loss.requires_grad_().register_hook(again)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+
+class CallsAPart(Trainer):
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        states = model.train().get_decoder()(inputs["input_ids"], use_cache=False)[0]
+        self.accelerator.backward(loss := states.square().mean())
+        return loss.detach()
+
+
+class Unreplayable(torch.autograd.Function):
+    """Stands for a 4-bit layer, whose kernel writes by pointer."""
+
+    @staticmethod
+    def forward(ctx, x):
+        return torch.empty_like(x).copy_(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def with_foreign_kernels(model):
+    for layer in model.modules():
+        if isinstance(layer, nn.Linear):
+            layer.register_forward_hook(lambda _, __, y: Unreplayable.apply(y))
+    return model
+
+
+def peak_and_weights(*callbacks, **options):
+    short = {"eval_strategy": "no", "save_strategy": "no", "max_steps": 2}
+    made = trainer("out", *callbacks, per_device_train_batch_size=8, **short | options)
+    return peak_bytes(made.train), list(made.model.state_dict().values())
+
+
+@pytest.mark.parametrize("kind", [OwnStep, RunsAgainInAHook])
+def test_every_pass_of_a_trainers_step_is_covered(kind):
+    plain, weights = peak_and_weights(kind=kind)
+    switch, _ = peak_and_weights(kind=kind, gradient_checkpointing=True)
+    with replaying(), pytest.warns(CheckpointWarning, match="acts in its place"):
+        peak, ours = peak_and_weights(
+            GradientCheckpointCallback("low"), kind=kind, gradient_checkpointing=True
+        )
+    assert_identical(ours, weights)
+    assert peak < 1.2 * switch < 0.7 * plain
+
+
+def offloading(model):
+    def offloaded(function, *args):
+        with torch.autograd.graph.save_on_cpu():
+            return checkpoint(function, *args, use_reentrant=False)
+
+    model.get_base_model()._set_gradient_checkpointing(True, offloaded)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"kind": CallsAPart, "gradient_checkpointing": True}, "Nothing was checkpointed"),
+        (
+            {"wrap": with_foreign_kernels, "gradient_checkpointing": True},
+            "stays on.*foreign kernel",
+        ),
+        ({"wrap": offloading}, "stays on.*offloads"),
+    ],
+    ids=["an unseen pass", "foreign kernels", "offload"],
+)
+def test_the_models_switch_stays_on_where_we_cannot_do_better(options, said):
+    switch, weights = peak_and_weights(**options)
+    with pytest.warns(CheckpointWarning, match=said):
+        peak, ours = peak_and_weights(GradientCheckpointCallback("min"), **options)
+    assert_identical(ours, weights)
+    assert peak < 1.4 * switch  # the first step has tried one of the four layers without it
+
+
+def test_so_it_does_on_a_device_that_we_cannot_replay_on(monkeypatch):
+    switch, _ = peak_and_weights(gradient_checkpointing=True)
+    monkeypatch.setattr(HOST, "supported", False)
+    with pytest.warns(CheckpointWarning, match="can't measure memory or checkpoint"):
+        peak, _ = peak_and_weights(GradientCheckpointCallback(), gradient_checkpointing=True)
+    assert peak < 1.05 * switch
+
+
+def test_a_budget_is_still_checked_when_the_switch_stays_on():
+    options = {"wrap": with_foreign_kernels, "gradient_checkpointing": True}
+    with pytest.warns(CheckpointWarning), pytest.raises(BudgetError, match="This step took"):
+        peak_and_weights(GradientCheckpointCallback("1MB"), **options)
+
+
+def test_a_teacher_that_a_trainer_holds_counts_and_evaluation_is_warned_of():
+    callback = GradientCheckpointCallback("8MB")
+    distilling = trainer("out", callback, per_device_eval_batch_size=400, max_steps=2)
+    distilling.teacher, distilling.eval_dataset = (
+        nn.Linear(1000, 1000),
+        distilling.train_dataset * 25,
+    )
+    with pytest.warns(CheckpointWarning, match="Validation needed more.*per_device_eval_batch"):
+        distilling.train()
+    assert callback.plan.footprint.other > 4e6
+
+
+def test_auto_find_batch_size_understands_a_refusal():
+    callback = GradientCheckpointCallback("2500kB")
+    searching = trainer("out", callback, per_device_train_batch_size=16, auto_find_batch_size=True)
+    with replaying():
+        searching.train()
+    assert searching.state.global_step == 4 and searching.state.train_batch_size < 16
+
+
+class EndsEarly(Classifier):
+    def on_train_batch_start(self, batch, number):
+        return -1 if number == 2 else None
+
+
+class Decorated(Classifier):
+    @torch.autocast("cpu", enabled=False)
+    def training_step(self, batch):
+        return F.cross_entropy(self.net(batch[0]), batch[1])
+
+
+class TakesTheIterator(Classifier):
+    def training_step(self, dataloader_iter):
+        (x, y), _, _ = next(dataloader_iter)
+        return F.cross_entropy(self.net(x), y)
+
+
+@pytest.mark.parametrize("module", [EndsEarly, Decorated, TakesTheIterator])
+def test_lightning_takes_any_step_and_always_closes_it(module):
+    with replaying():
+        ours, log = fit("ours", for_lightning.GradientCheckpointCallback(), module=module)
+    assert_identical(ours, fit("plain", module=module)[0])
+    assert log.peak_mem.max() > 0
+    assert_nothing_left_on()
+
+
+def test_lightning_counts_a_callbacks_tensors_and_warns_of_validation():
+    class Greedy(Classifier):
+        def validation_step(self, batch):
+            self.net(batch[0].repeat(20, 1, 1, 1))
+
+    (average := lightning.Callback()).weights = torch.zeros(500_000)
+    with pytest.warns(CheckpointWarning, match="Validation needed more"):
+        fit("ours", average, ours := for_lightning.GradientCheckpointCallback("6MB"), module=Greedy)
+    assert ours.plan.footprint.other >= 2e6

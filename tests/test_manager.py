@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import pytest
@@ -189,3 +190,15 @@ def test_a_stage_may_take_and_return_nested_tuples():
     _, (_, cell) = stage.forward_with_checkpoint(x, tuple(state))
     _, gradients = stage.backward_with_checkpoint(None, (None, torch.ones_like(cell)))
     assert not cell.requires_grad and torch.equal(torch.stack(gradients), expected)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m))])
+def test_a_copy_keeps_the_checkpoints_that_were_added(duplicate):
+    manager = CheckpointManager(mlp(6), Uniform(6))
+    manager.add_checkpoint_layer("3")
+    with duplicate(manager) as twin:
+        loss = loss_of(twin.model(torch.randn(8, 16)))
+        assert twin.should_checkpoint("3") and twin.get_checkpoint("3") is not None
+        loss.backward()
+    twin.add_checkpoint_layer("4")
+    assert not duplicate(manager).should_checkpoint("4")

@@ -14,7 +14,7 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastai_ckpt import CheckpointModule
-from fastai_ckpt.backends.checksums import digest
+from fastai_ckpt.engine.fingerprints import fingerprint
 from fastai_ckpt.engine.packing import BITS, INT16
 from fastai_ckpt.engine.recorder import Recorder
 from fastai_ckpt.engine.recording import close, seal
@@ -34,6 +34,7 @@ GPU_ONLY = {
     "miopen_batch_norm",
     "native_dropout",
 }
+NEED_LIBRARIES = "linalg.(?!vector_norm)|fft|chol|^lu|qr|svd|pca|inv|logdet|solve|sparse|matrix_exp"
 UNDEFINED = ("empty", "resize", "as_strided", "unpool", "linalg.lstsq", "jiterator", "_to_sparse")
 
 
@@ -70,12 +71,12 @@ def check(function, operands):
         for value in storages.values
         if value.recipe
     }
-    values = [value for value in storages.values if value.recipe and value.checksum is not None]
+    values = [value for value in storages.values if value.recipe and value.fingerprint is not None]
     del outputs
     seal(close(tape), Schedule())
     reseed(1)
     for value in values + [value for value, _ in views]:
-        rebuild(value, on_hold=None)  # which compares checksums with the original
+        rebuild(value, on_hold=None)  # which compares fingerprints with the original
     return names
 
 
@@ -83,7 +84,9 @@ def samples(device):
     for info in op_db:
         supported = info.supported_dtypes(device)
         dtypes = [dtype for dtype in (torch.float32, torch.bfloat16) if dtype in supported]
-        if any(word in info.name for word in UNDEFINED):
+        # The stand-in for a GPU has no solvers and no FFTs, and we replay none.
+        unneeded = device == "cuda" and re.search(NEED_LIBRARIES, info.name)
+        if unneeded or any(word in info.name for word in UNDEFINED):
             continue
         for dtype in dtypes or supported & {torch.int64}:
             count = 10 if dtype is torch.float32 else 3
@@ -246,12 +249,21 @@ def test_indices_survive_packing():
     assert torch.equal(INT16.unpack(INT16.pack(indices), torch.int64), indices)
 
 
-@pytest.mark.parametrize("change", [torch.neg, lambda x: x.flip(0), lambda x: x.roll(1021)])
-@pytest.mark.parametrize("count", [10, 2042, 5000])
-def test_the_gpu_digest_notices_changes(change, count):
-    def of(tensor):
-        return digest(tensor.untyped_storage(), tensor.nbytes)
+@pytest.mark.parametrize("change", [torch.neg, lambda x: x.flip(0), lambda x: x.roll(1, 0)])
+@pytest.mark.parametrize("shape", [(256, 16), (64, 1021), (2, 50_000)])
+def test_a_fingerprint_notices_changed_signs_and_reordered_rows(change, shape):
+    numbers = torch.randn(shape)
+    assert torch.equal(fingerprint_of(numbers), fingerprint_of(numbers.clone()))
+    assert not torch.equal(fingerprint_of(numbers), fingerprint_of(change(numbers)))
 
-    numbers = torch.randn(count)
-    assert torch.equal(of(numbers), of(numbers.clone()))
-    assert not torch.equal(of(numbers), of(change(numbers)))
+
+@given(st.integers(1, 300_000), st.data())
+def test_a_fingerprint_notices_any_one_bit(nbytes, data):
+    before = torch.randint(256, (nbytes,), dtype=torch.uint8)
+    after = before.clone()
+    after[data.draw(st.integers(-nbytes, nbytes - 1))] ^= 1 << data.draw(st.integers(0, 7))
+    assert not torch.equal(fingerprint_of(before), fingerprint_of(after))
+
+
+def fingerprint_of(tensor):
+    return fingerprint(tensor.untyped_storage(), tensor.nbytes)

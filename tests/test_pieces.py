@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from functools import partial
 
 import pytest
 import torch
@@ -13,13 +14,18 @@ from torch import nn
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import (
     BudgetError,
+    CheckpointError,
     CheckpointModule,
     GradientCheckpointCallback,
     MemoryAware,
     Uniform,
 )
+from fastai_ckpt.backends.registry import HOST
 from fastai_ckpt.engine import cross_entropy
+from fastai_ckpt.engine.layouts import layout_of
+from fastai_ckpt.engine.values import Blank
 from fastai_ckpt.measure import splitting
+from fastai_ckpt.measure.bench import Cost
 from fastai_ckpt.planning import limits, pieces
 from fastai_ckpt.strategies import memory_aware
 from tests.helpers import (
@@ -29,6 +35,7 @@ from tests.helpers import (
     assert_trains_alike,
     loss_of,
     mlp,
+    replaying,
     seed,
     step_peak,
 )
@@ -97,7 +104,7 @@ def test_cross_entropy_is_identical(rows, classes, dtype, count, reduction, igno
     torch.set_num_threads(count)
     nodes, make = [], lambda: Lambda(forward, head=nn.Linear(8, classes, dtype=dtype))
     with all_in_pieces():
-        assert_trains_alike(make, planned(budget="min"), step, steps=2)
+        assert_trains_alike(make, planned(budget="min"), step, steps=2, replays=False)
     assert nodes[-1] == "_CrossEntropyBackward" != nodes[0]
 
 
@@ -127,7 +134,7 @@ def test_convolutions_and_activations_are_identical(
 
     torch.set_num_threads(count)
     with all_in_pieces() as chosen:
-        assert_trains_alike(make, planned(budget="min"), step, steps=2)
+        assert_trains_alike(make, planned(budget="min"), step, steps=2, replays=False)
     assert chosen
     assert_nothing_left_on()
 
@@ -149,6 +156,70 @@ def test_what_is_still_wanted_is_not_written_over(holder):
 
     with all_in_pieces():
         assert_identical(outcome(planned(budget="min")), outcome(lambda model: model))
+
+
+CHANGES = {
+    "in place": lambda logits: logits.detach().div_(2),
+    "through data": lambda logits: logits.data.div_(2),
+    "through numpy": lambda logits: logits.detach().numpy().fill(0),
+}
+
+
+@pytest.mark.parametrize("when", ["in the pass", "after it"])
+@pytest.mark.parametrize("how", CHANGES)
+def test_logits_may_be_changed_after_their_loss(how, when):
+    def forward(module, x):
+        loss = F.cross_entropy(logits := module.head(x), torch.arange(64))
+        nodes.append(loss.grad_fn.name())
+        if when == "in the pass":
+            CHANGES[how](logits)
+        return loss, logits
+
+    def step(model):
+        loss, logits = model(torch.randn(64, 8))
+        if when == "after it":
+            CHANGES[how](logits)
+        return loss
+
+    nodes, make = [], lambda: Lambda(forward, head=nn.Linear(8, 64))
+    unseen = (how, when) == ("through numpy", "in the pass")
+    with all_in_pieces(), pytest.raises(CheckpointError) if unseen else contextlib.nullcontext():
+        assert_trains_alike(make, planned(budget="min"), step, replays=False)
+    assert nodes[-1] == "_CrossEntropyBackward"
+
+
+@pytest.mark.parametrize("vmap", ["is_grads_batched", "torch.vmap"])
+@pytest.mark.parametrize("cut", [True, False])
+def test_a_batch_of_gradients_is_identical(cut, vmap):
+    def gradients(wrap):
+        seed()
+        layers = nn.Linear(8, 64), nn.GELU(), nn.Dropout(), nn.Tanh(), nn.Linear(64, 64)
+        loss = lambda m, x: F.cross_entropy(m.net(x), torch.arange(64))  # noqa: E731
+        model = wrap(Lambda(loss, net=nn.Sequential(*layers)))
+        of = partial(torch.autograd.grad, model(torch.randn(64, 8)), list(model.parameters()))
+        scales = torch.tensor([1.0, -2.0, 3.0])
+        return torch.vmap(of)(scales) if vmap == "torch.vmap" else of(scales, is_grads_batched=True)
+
+    with all_in_pieces() if cut else replaying():
+        ours = gradients(planned(budget="min") if cut else CheckpointModule)
+    assert_identical(ours, gradients(lambda model: model))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_in_half_precision_a_trial_proves_nothing(dtype, monkeypatch):
+    def lucky(gradients, count, bench):
+        trial = attempt(gradients, count, bench)
+        results = [each and (each[0], 0) for each in trial.results]
+        return trial._replace(results=results, cost=Cost(0, 10**6 // count))
+
+    attempt, shapes = splitting._try, ((8, 32, 30, 30), (8, 32, 32, 32), (32, 32, 3, 3))
+    monkeypatch.setattr(splitting, "_try", lucky)
+    blanks = [Blank(layout_of(torch.empty(shape, dtype=dtype)), HOST.device) for shape in shapes]
+    splitter = splitting.Splitter(
+        [*blanks, [32], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3]
+    )
+    assert splitter(exact=False).substitute.channels > 1
+    assert (splitter(exact=True).substitute.channels > 1) == (dtype is torch.float32)
 
 
 LOGITS = 512 * 8000 * 4
@@ -203,7 +274,9 @@ def test_the_history_counts_a_gradient_once_with_what_it_is_written_over():
 
 def test_a_learners_loss_is_cut_too():
     callback = GradientCheckpointCallback("min")
-    assert_same_outcome(many_classes, lambda: many_classes(callback), lambda learn: learn.fit(1))
+    assert_same_outcome(
+        many_classes, lambda: many_classes(callback), lambda learn: learn.fit(1), replays=False
+    )
     assert callback.plan.plain_peak_bytes - callback.plan.peak_bytes > 0.9 * 256 * 5000 * 4
 
 

@@ -49,6 +49,7 @@ STARTING_AND_STOPPING = [
     "module",
     "step",
     "forward_pass",
+    "hooks",
     "observer",
     "recorder",
     "tracker",
@@ -227,7 +228,9 @@ def test_transforms_train_exactly_and_warn(transform, inside):
         return loss_of(model(x) if inside else sum(transform(model, x)))
 
     with pytest.warns(CheckpointWarning, match="Nothing is saved"):
-        assert_trains_alike(make, lambda m: CheckpointModule(m, strategy=Uniform(1)), step)
+        assert_trains_alike(
+            make, lambda m: CheckpointModule(m, strategy=Uniform(1)), step, replays=False
+        )
     assert_nothing_left_on()
 
 

@@ -23,7 +23,7 @@ IN_BACKWARD = "a kernel of the backward pass"  # a cause of a failed allocation
 class Backend:
     """One device. This base class serves those that we can neither replay on nor measure."""
 
-    supported = False  # we can do both; it takes a `gauge`, a `checksum` and the memory figures
+    supported = False  # we can do both; it takes a `gauge` and the memory figures
     fragmentation = 1.0  # the room that each byte of a tensor takes
     has_streams = False
     falls_back = False  # its convolutions change their engine when memory is short
@@ -67,6 +67,9 @@ class Backend:
     def make_room(self, nbytes: float) -> None:
         """Prepare the allocator for tensors of `nbytes` in all."""
 
+    def expect_crowding(self, crowded: bool | None) -> None:
+        """Tell the allocator whether steps will need most of the device; `None` if unknown."""
+
     def is_out_of_memory(self, error: BaseException) -> bool:
         """Whether `error` says that an allocation failed."""
         said = any(words in str(error) for words in self.out_of_memory)
@@ -104,10 +107,6 @@ class Backend:
         """Whether the first convolution of each shape tries out algorithms."""
         return False
 
-    def checksum(self, storage: torch.UntypedStorage, nbytes: int) -> int:
-        """A hash of the first `nbytes` of `storage`. It waits for the device."""
-        raise NotImplementedError
-
     def stopwatch(self) -> Stopwatch:
         """A running stopwatch."""
         return Stopwatch()
@@ -118,4 +117,8 @@ class Backend:
 
     def meter(self, residents: Residents, compiled: bool) -> Meter:
         """A meter for a fit, of a model that may be `compiled`."""
+        return Meter()
+
+    def budget_meter(self, residents: Residents) -> Meter:
+        """A meter that never reads too high, and that leaves the figures of any other alone."""
         return Meter()

@@ -20,7 +20,6 @@ from ..compat.allocators import log_allocations
 from ..compat.flags import KernelFlags, precision_switches, switch
 from ..compat.private import look_up
 from .base import Backend
-from .checksums import crc, digest_crc
 from .cpu_meter import CpuMeter
 from .instruments import Gauge, Meter, Residents
 
@@ -112,11 +111,11 @@ class CpuBackend(Backend):
         fast = torch.backends.mkldnn.is_available() and look_up(_HAS_BFLOAT16)()
         return torch.bfloat16 if fast else None
 
-    def checksum(self, storage: torch.UntypedStorage, nbytes: int) -> int:
-        return (crc if nbytes < 2**22 else digest_crc)(storage, nbytes)  # whichever is faster
-
     def gauge(self) -> Gauge:
         return _LogGauge()
 
     def meter(self, residents: Residents, compiled: bool) -> Meter:
         return Meter() if compiled else CpuMeter(residents)  # compiled kernels allocate unseen
+
+    def budget_meter(self, residents: Residents) -> Meter:
+        return CpuMeter(residents, estimating=False)

@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from ..compat.autograd import next_sequence_nr, sequence_nr
+from ..compat.autograd import is_foreign, next_sequence_nr, sequence_nr
 from ..compat.dispatch import no_torch_function, schema_of
 from ..compat.observer import Observer
 from ..compat.tensors import base_of, has_storage, is_dense, tensors_in
@@ -70,12 +70,40 @@ def _count_new_gradient(ledger: Ledger, weight: Tensor, *_: Any) -> None:
     _count(ledger, [weight.grad])
 
 
+# %% ../../nbs/source/03_backends/04_cpu_meter.ipynb #4dc7778a
+def _count_storages(ledger: Ledger, tensors: list[Tensor]) -> None:
+    for tensor in tensors:
+        if tensor.is_cpu and has_storage(tensor):
+            storage = tensor.untyped_storage()
+            ledger.add(storage, storage.nbytes(), storage.data_ptr())
+
+
+# %% ../../nbs/source/03_backends/04_cpu_meter.ipynb #f5d5eee3
+class _InNode(Observer):
+    """Counts what the backward pass of a custom function makes."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        super().__init__()
+        self._ledger = ledger
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with no_torch_function():
+            result = func(*args, **(kwargs or {}))
+            if _allocating_name(func):
+                _count_storages(self._ledger, tensors_in(result))
+        return result
+
+
 # %% ../../nbs/source/03_backends/04_cpu_meter.ipynb #818db6eb
 class CpuMeter(Meter, Observer):
-    """Counts the tensors that each batch makes, on top of the `residents`."""
+    """Counts the tensors that each batch makes, on top of the `residents`.
 
-    def __init__(self, residents: Residents) -> None:
+    If it is `estimating`, it adds the likely workspaces of convolutions.
+    """
+
+    def __init__(self, residents: Residents, estimating: bool = True) -> None:
         super().__init__()
+        self._estimating, self._saw_all = estimating, False
         self._ledger, self._residents = Ledger(), residents
         self._workspaces: dict[int, int] = {}  # of the backward pass, by node
         self._leaf_hooks: list[RemovableHandle] = []  # a weight's node may outlive the batch
@@ -86,29 +114,43 @@ class CpuMeter(Meter, Observer):
         with no_torch_function():
             tensors = self._residents()
             gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
-            _count(self._ledger, tensors + gradients)
+            # One that an operator made under our eyes is counted already, as its storage.
+            dense = [t for t in tensors + gradients if not is_lazy(t) and has_storage(t)]
+            _count(self._ledger, [t for t in dense if not self._ledger.has(t.data_ptr())])
             return max((each.nbytes for each in gradients if not each.is_sparse), default=0)
 
     def begin(self, batch: list[Tensor]) -> None:
         _count(self._ledger, batch)
-        self._ledger.peak, counting.meter = self._ledger.bytes, self
+        self._ledger.peak = self._ledger.bytes
+        counting.meters.add(self)
+        self._saw_all = True
         before_transform.stack.append(self._go_blind)
         self.start()
 
     def _go_blind(self) -> None:
+        self._saw_all = False
+        self.pause()
+
+    def pause(self) -> None:
         self.stop()
         if self._go_blind in before_transform.stack:
             before_transform.stack.remove(self._go_blind)
 
+    def lap(self, keep_below: float = 0) -> int:
+        peak = self._ledger.peak
+        self._count_residents()
+        self._ledger.peak = self._ledger.bytes
+        return peak
+
     def end(self, stepping: float | None) -> Reading:
-        saw_all = self._go_blind in before_transform.stack
-        self._go_blind()
-        counting.meter, self._workspaces = None, {}
+        self.pause()
+        counting.meters.discard(self)
+        self._workspaces = {}
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()
         if stepping is not None:
             self._ledger.touch(round(stepping * self._count_residents()))
-        return Reading(self._ledger.bytes, self._ledger.peak) if saw_all else Reading()
+        return Reading(self._ledger.bytes, self._ledger.peak) if self._saw_all else Reading()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_torch_function():
@@ -118,28 +160,32 @@ class CpuMeter(Meter, Observer):
         return result
 
     def count_op(self, name: str, args: Sequence[Any], results: list[Tensor]) -> None:
-        for tensor in results:
-            if tensor.is_cpu and is_dense(tensor):
-                storage = tensor.untyped_storage()
-                self._ledger.add(storage, storage.nbytes(), storage.data_ptr())
-        if name == "convolution" and len(args) > 1:
+        _count_storages(self._ledger, results)
+        if self._estimating and name == "convolution" and len(args) > 1:
             forward, backward = _convolution_workspace(args[0], args[1], results[0])
             self._ledger.touch(forward)
             self._workspaces.setdefault(next_sequence_nr() - 1, backward)
 
-    def before_backward(self, loss: Tensor) -> None:
-        self.stop()
+    def before_backward(self, roots: Sequence[Tensor], first_node: int = 0) -> None:
+        self.pause()
         with no_torch_function():
-            nodes: list[Any] = [loss.grad_fn] if loss.grad_fn is not None else []
+            nodes: list[Any] = list({root.grad_fn for root in roots} - {None})
             seen = {None, *nodes}
             for node in nodes:
                 if sources := node.next_functions:
-                    workspace = self._workspaces.get(sequence_nr(node), 0)
-                    node.register_hook(functools.partial(_count_gradients, self._ledger, workspace))
+                    self._watch(node)
                 elif hasattr(node, "variable") and node.variable.grad is None:
                     count = functools.partial(_count_new_gradient, self._ledger, node.variable)
                     self._leaf_hooks.append(node.register_hook(count))
                 for source, _ in sources:
-                    if source not in seen:
+                    if source not in seen and sequence_nr(source) >= first_node:
                         seen.add(source)
                         nodes.append(source)
+
+    def _watch(self, node: Any) -> None:
+        workspace = self._workspaces.get(sequence_nr(node), 0)
+        node.register_hook(functools.partial(_count_gradients, self._ledger, workspace))
+        if is_foreign(node):  # it may make anything, such as a 4-bit weight in floats
+            mode = _InNode(self._ledger)
+            node.register_prehook(lambda _: mode.start())
+            node.register_hook(lambda *_: mode.stop())

@@ -7,17 +7,17 @@ __all__ = ["CudaBackend"]
 
 # %% ../../nbs/source/03_backends/06_cuda.ipynb #f5f0d0a4
 import functools
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
-from ..compat.allocators import on_failed_allocation
+from ..compat.allocators import on_failed_allocation, stop_splitting_large_blocks
 from ..compat.autograd import backward_uses_threads, in_backward
 from ..compat.flags import KernelFlags, precision_switches, switch
 from ..compat.private import look_up
 from ..sizes import format_size
 from .base import IN_BACKWARD, Backend
-from .checksums import digest_crc
 from .instruments import Gauge, Meter, Reading, Residents, Stopwatch
 
 # %% ../../nbs/source/03_backends/06_cuda.ipynb #df61c231
@@ -45,8 +45,11 @@ class _Counters(Meter):
     def current(self) -> int:
         return self._read()[0]
 
-    def lap(self) -> tuple[int, int]:
-        """The bytes in use, and their peak since the last lap. The batch's peak is not lost."""
+    def peak(self) -> int:
+        return self._read()[1]
+
+    def restart(self) -> tuple[int, int]:
+        """The bytes in use, and their peak until now. The batch's peak is not lost."""
         current, peak, _ = self._read()
         self._earlier_peak = max(self._earlier_peak, peak)
         torch.cuda.reset_peak_memory_stats(self._device)
@@ -61,13 +64,26 @@ class _Counters(Meter):
         return Reading(current, max(peak, self._earlier_peak), reserved)
 
 
+# %% ../../nbs/source/03_backends/06_cuda.ipynb #121c3e1b
+class _BudgetMeter(Meter):
+    """The user may be reading the allocator's peak too, so it is reset only if it has to be."""
+
+    def __init__(self, counters: _Counters) -> None:
+        self._counters = counters
+
+    def lap(self, keep_below: float = 0) -> int:
+        if (peak := self._counters.peak()) > keep_below:
+            self._counters.restart()
+        return peak
+
+
 # %% ../../nbs/source/03_backends/06_cuda.ipynb #643a0ea6
 class _PeakGauge(Gauge):
     def __init__(self, counters: _Counters) -> None:
-        self._counters, (self._baseline, _) = counters, counters.lap()
+        self._counters, (self._baseline, _) = counters, counters.restart()
 
     def lap(self) -> int:
-        self.live, peak = (nbytes - self._baseline for nbytes in self._counters.lap())
+        self.live, peak = (nbytes - self._baseline for nbytes in self._counters.restart())
         return peak
 
 
@@ -97,7 +113,8 @@ class CudaBackend(Backend):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self._counters = _Counters(device)
+        self._counters, self._crowded = _Counters(device), False
+        self._split_again: Callable[[], object] | None = None
         self._raw_stream = look_up("_C._cuda_getCurrentRawStream")
         self._sees_failures = torch.cuda.get_allocator_backend() == "native"
         if self._sees_failures:
@@ -126,6 +143,19 @@ class CudaBackend(Backend):
 
     def allocated(self) -> int:
         return self._counters.current()
+
+    def budget_meter(self, residents: Residents) -> Meter:
+        return _BudgetMeter(self._counters)
+
+    def expect_crowding(self, crowded: bool | None) -> None:
+        # A lasting tensor that is cut from a large free block pins all of it. Once that has
+        # happened it is too late, so we prevent it for as long as the answer is unknown.
+        if crowded is None and self._sees_failures and not (self._split_again or self._crowded):
+            self._split_again = stop_splitting_large_blocks()
+        self._crowded |= bool(crowded)
+        if crowded is False and self._split_again and not self._crowded:
+            self._split_again()
+            self._split_again = None
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         # cuDNN swallows the failure of each engine's workspace, and then finds no engine.
@@ -162,9 +192,6 @@ class CudaBackend(Backend):
 
     def searches(self) -> bool:
         return bool(torch.backends.cudnn.benchmark)
-
-    def checksum(self, storage: torch.UntypedStorage, nbytes: int) -> int:
-        return digest_crc(storage, nbytes)
 
     def stopwatch(self) -> Stopwatch:
         return _EventStopwatch(self.device)

@@ -8,6 +8,7 @@ __all__ = ["Gauge", "Meter", "Reading", "Residents", "Stopwatch", "counting"]
 # %% ../../nbs/source/03_backends/00_instruments.ipynb #1c1e91bd
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -66,8 +67,15 @@ class Meter:
     def count_op(self, name: str, args: Sequence[Any], results: list[Tensor]) -> None:
         """An operator has been replayed, out of the sight of any dispatch mode."""
 
-    def before_backward(self, loss: Tensor) -> None:
-        """The forward pass is over."""
+    def pause(self) -> None:
+        """Take away whatever watches the forward pass."""
+
+    def before_backward(self, roots: Sequence[Tensor], first_node: int = 0) -> None:
+        """The forward pass is over. It made `roots`, and autograd's nodes from `first_node` on."""
+
+    def lap(self, keep_below: float = 0) -> int:
+        """The peak since the last lap. One of `keep_below` or less may go on into the next."""
+        return 0
 
     def end(self, stepping: float | None) -> Reading:
         """The batch is over. If it trained, its optimizer took `stepping` times a gradient."""
@@ -76,7 +84,9 @@ class Meter:
 
 # %% ../../nbs/source/03_backends/00_instruments.ipynb #73a7bfeb
 class _Counting(threading.local):
-    meter: Meter | None = None  # one that has to be told of this thread's replays
+    def __init__(self) -> None:
+        # The meters that have to be told of this thread's replays.
+        self.meters: weakref.WeakSet[Meter] = weakref.WeakSet()
 
 
 # %% ../../nbs/source/03_backends/00_instruments.ipynb #19b4da6a

@@ -114,7 +114,8 @@ class BlockTracker:
             if block.number:
                 cut |= name in self._named or bool(keeps and keeps(block, self._structure))
             else:  # the model's inputs, which we may have put down to another block
-                tape.storages.relabel(name)
+                for value in tape.storages.values:
+                    value.block = name
         segment = tape.cursor.segment + bool(cut and keeps)
         tape.cursor.enter(id(module), block.name if block else tape.cursor.block, segment)
         if name is not None and self._bookmark:

@@ -6,6 +6,7 @@
 __all__ = [
     "MAX_PLANNED_OPS",
     "before_waiting",
+    "beside_waiting",
     "make_way",
     "may_go_unrecorded",
     "tape_for",
@@ -14,9 +15,10 @@ __all__ = [
 
 # %% ../../nbs/source/10_checkpointer/03_admission.ipynb #c5bd6eac
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
-from torch import Tensor
+from torch import nn
 
 from ..compat.tensors import bytes_of, held_tensors
 from ..engine.claims import Claim, waiting_for
@@ -24,9 +26,11 @@ from ..engine.eviction import evict
 from ..engine.guard import gather, insist, look_at_device, make_room, plan_fits
 from ..engine.limit import ROOMY
 from ..engine.tape import Tape
+from ..engine.writes import Rescuer
 from ..measure.workload import Workload
-from .cache import Entry, PlanKey
+from .cache import Entry, PlanKey, upsets
 from .scheduler import Scheduler
+from .step import this_thread, within
 
 # %% ../../nbs/source/10_checkpointer/03_admission.ipynb #1102d0fd
 MAX_PLANNED_OPS = 50_000
@@ -39,6 +43,7 @@ def _claim_for(
     """Enter a pass in the ledger, beside those that are waiting."""
     limit = entry.schedule.limit if entry else None
     claim = Claim(workload.backend, scheduler, limit, scheduler.warn_once)
+    claim.unforeseen = scheduler.peaks.unforeseen
     if not scheduler.strategy.plans:
         return claim
     rivals = gather(claim)
@@ -52,6 +57,8 @@ def _claim_for(
     if workload.allocated and limit.budget is not None:
         missing = workload.missing_gradients()
         claim.withheld = max(workload.allocated + missing - limit.resident, 0)
+    elif limit.budget is not None:  # no allocator tells us, but the optimizer's state may grow
+        claim.withheld = max(workload.state_bytes() - limit.state, 0)
     if limit.watches_device:
         look_at_device(claim, workload.missing_gradients())
     return claim
@@ -62,8 +69,7 @@ def tape_for(scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: 
     """An empty tape that follows `entry`, if there is one."""
     claim = _claim_for(scheduler, key, entry, workload)
     tape = Tape(entry.path, entry.schedule, claim) if entry else Tape(claim=claim)
-    # A failed allocation may have changed cuDNN's engines.
-    tape.cursor.checking = entry is None or entry.verified_at != len(workload.backend.failures)
+    tape.cursor.checking = entry is None or entry.verified_at != upsets(workload.backend)
     tape.known = scheduler.known
     tape.max_ops = MAX_PLANNED_OPS if scheduler.strategy.plans else None
     if (limit := claim.limit) is not None:
@@ -93,6 +99,22 @@ def make_way(scheduler: Scheduler, inputs: object) -> None:
             make_room(claim, limit.inference * growth**2)
 
 
+# %% ../../nbs/source/10_checkpointer/03_admission.ipynb #c76f5044
+def beside_waiting(
+    scheduler: Scheduler,
+    model: nn.Module,
+    forward: Callable[..., Any],
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+) -> Any:
+    """Run a pass of `model` unrecorded. In training it may write to what waiting passes read."""
+    make_way(scheduler, [args, kwargs])
+    if this_thread.running or not (model.training and waiting_for(scheduler)):
+        return forward(*args, **kwargs)
+    rescuer = Rescuer()
+    return within(rescuer.start, lambda: forward(*args, **kwargs), rescuer.stop)
+
+
 # %% ../../nbs/source/10_checkpointer/03_admission.ipynb #0da1061d
 def may_go_unrecorded(claim: Claim) -> bool:
     """Whether the limit has ample room for a pass that the guard could drop nothing of."""
@@ -103,9 +125,7 @@ def may_go_unrecorded(claim: Claim) -> bool:
 
 
 # %% ../../nbs/source/10_checkpointer/03_admission.ipynb #4dab478e
-def wait_unrecorded(claim: Claim, outputs: Sequence[Tensor]) -> None:
+def wait_unrecorded(claim: Claim) -> None:
     """Count a pass that ran unrecorded as all that it may hold, until its backward pass."""
-    if outputs and claim.limit is not None and (node := outputs[0].grad_fn) is not None:
-        claim.pledged = claim.limit.peak
-        claim.wait()
-        node.register_prehook(lambda _: claim.stop_waiting())  # which keeps it alive until then
+    if claim.limit is not None:
+        claim.pledged, claim.guarded = claim.limit.peak, False

@@ -6,10 +6,11 @@
 __all__ = ["CompiledPass", "compiled_whole"]
 
 # %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #47fb9260
+import contextvars
 import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 from typing import Any, cast
 
@@ -17,8 +18,10 @@ import torch
 from torch import nn
 
 from ..backends.autocast import Autocast
+from ..backends.registry import HOST
 from ..blocks.structure import Structure
-from ..compat.compiler import Intercept, compiler_budget
+from ..compat.allocators import is_profiling
+from ..compat.compiler import Intercept, compiler_budget, forget_compiled
 from ..compat.dispatch import no_autocast, no_torch_function
 from ..compat.modules import buffers_of
 from ..compat.tensors import bytes_of
@@ -33,6 +36,7 @@ from ..report.plan import Plan
 from ..sizes import format_size
 from ..strategies.memory_aware import MemoryAware
 from .forward_pass import ForwardPass, roots_of
+from .preserve import preserved
 from .scheduler import Scheduler
 from .step import this_thread
 from .support import refuse_compile
@@ -69,39 +73,54 @@ def _eager_forecast(workload: Workload, structure: Structure, call: Callable[[],
 
 
 # %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #23783523
+def _on_another_thread(work: Callable[[], int]) -> int:
+    """Run `work` with this thread's autocast, default device and compiler settings."""
+    autocast, device = Autocast.now(), torch.get_default_device()
+
+    def as_here() -> int:
+        autocast.restore()
+        with device if device != HOST.device else nullcontext():
+            return work()
+
+    with ThreadPoolExecutor(1, "fastai_ckpt") as worker:
+        return worker.submit(contextvars.copy_context().run, as_here).result()
+
+
+# %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #65870dc9
 def _peak_at(share: float, workload: Workload, call: Callable[[], Any]) -> int:
-    """Compile `call` afresh to keep `share` of its activations, and measure a step of it."""
-    autocast, log = Autocast.now(), UndoLog(workload.modules, workload.backend)
+    """Compile `call` to keep `share` of its activations, and measure a step of it."""
+    log = UndoLog(workload.modules, workload.backend)
     weights = list({id(p): p for p in workload.parameters if p.requires_grad}.values())
 
     def step() -> None:
-        roots = roots_of(call())
-        with no_autocast():
-            torch.autograd.grad(
-                roots, weights, list(map(torch.ones_like, roots)), allow_unused=True
-            )
+        with compiler_budget(share):
+            roots = roots_of(call())
+            with no_autocast():
+                gradients = list(map(torch.ones_like, roots))
+                torch.autograd.grad(roots, weights, gradients, allow_unused=True)
 
     def measure() -> int:
-        autocast.restore()
-        with compiler_budget(share):
-            step()  # which compiles, and tunes its kernels
-            with closing(workload.backend.gauge()) as gauge:
-                step()
-                return gauge.lap()
+        with closing(workload.backend.gauge()) as gauge:
+            step()
+            return gauge.lap()
 
-    for buffer in buffers_of(workload.modules):
-        log.before_write(buffer)
-    torch.compiler.reset()
+    for tensor in (*buffers_of(workload.modules), *workload.inputs):  # the model may write to them
+        log.before_write(tensor)
     try:
-        with ThreadPoolExecutor(1, "fastai_ckpt") as worker:  # the user may be profiling this one
-            return worker.submit(measure).result()
+        step()  # which compiles, and tunes its kernels
+        occupied = workload.backend.gauges_on_own_thread and is_profiling()
+        return _on_another_thread(measure) if occupied else measure()
     finally:
         log.undo()
 
 
 # %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #fa470851
 def _choose_share(
-    scheduler: Scheduler, workload: Workload, forecast: Forecast, call: Callable[[], Any]
+    scheduler: Scheduler,
+    workload: Workload,
+    forecast: Forecast,
+    call: Callable[[], Any],
+    module: nn.Module,
 ) -> float:
     """Try up to three settings, and take the first whose peak keeps the limit."""
     strategy = cast(MemoryAware, scheduler.strategy)
@@ -110,12 +129,13 @@ def _choose_share(
     floor, peaks = max(forecast.step.needs()), {}
     guess = min(max((room - floor) / max(plain - floor, 1), 0), 1) if limit.nbytes else _LOW
     for share in dict.fromkeys([round(guess, 2), round(guess / 2, 2), 0]):
+        forget_compiled(module)
         peaks[share] = _peak_at(share, workload, call)
         if peaks[share] <= room:
             break
     best = min(peaks, key=peaks.__getitem__)
     if best != share:
-        torch.compiler.reset()
+        forget_compiled(module)
     outcome = (
         f"This model is compiled whole, so the compiler chooses what to keep, and the bits are the "
         f"compiler's. With activation_memory_budget={best:g} a step takes "
@@ -160,9 +180,10 @@ class CompiledPass(ForwardPass):
         checked, share = settings.get(self._key.kind, (None, 1.0))
         if checked is None or self._key.growth_over(checked) > _GROWTH:
             self.workload.loop = replace(self.workload.loop, includes_loss=False)
-            forecast = _eager_forecast(self.workload, self._structure, call)
-            this_thread.running = self
-            share = _choose_share(self.scheduler, self.workload, forecast, call)
+            with preserved(self.workload.modules, {HOST, self.workload.backend}):
+                forecast = _eager_forecast(self.workload, self._structure, call)
+                this_thread.running = self
+                share = _choose_share(self.scheduler, self.workload, forecast, call, self._module)
             settings[self._key.kind] = self._key, share
         with compiler_budget(share):
             return call()

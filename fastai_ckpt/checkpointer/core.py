@@ -8,6 +8,7 @@ __all__ = ["Checkpointer"]
 # %% ../../nbs/source/10_checkpointer/07_core.ipynb #53ef5e32
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -20,9 +21,10 @@ from ..compat.private import check_torch
 from ..compat.tensors import held_tensors
 from ..measure.workload import Loop, Workload
 from ..strategies.base import Strategy, check_strategy
-from .admission import make_way
+from .admission import beside_waiting
 from .compiled import CompiledPass, compiled_whole
 from .forward_pass import ForwardPass, Inspector
+from .peaks import watching_validation
 from .scheduler import Scheduler
 from .step import this_thread
 from .support import EVALUATING, check_supported, refuse_compile
@@ -53,8 +55,9 @@ class Checkpointer:
         self._modules: list[nn.Module] = []
         self._structure: Structure | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[Strategy]]:
-        return Checkpointer, (self.strategy,)  # plans belong to one machine, and are made again
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Plans belong to one machine, so they are left out, and made again."""
+        return Checkpointer, (self.strategy,), {"added": list(self.added)}
 
     def bind(self, model: nn.Module, modules: list[nn.Module] | None = None) -> Structure:
         """Find the blocks of `model` and check the strategy against them, unless that is done."""
@@ -111,15 +114,24 @@ class Checkpointer:
 
         return forward_pass.run(body)
 
+    def validating(
+        self, model: nn.Module, inputs: object, loop: Loop, fix: str
+    ) -> AbstractContextManager[None]:
+        """A context that warns, with a `fix`, if what runs in it takes more than the budget."""
+        if (plan := self.scheduler.plan) is None or plan.budget is None:
+            return nullcontext()
+        workload = Workload(all_modules(model), held_tensors(inputs), loop)
+        return watching_validation(workload, plan.budget, self.scheduler.warn_once, fix)
+
     def run(
         self, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         """Call `forward`, which is that of `model`, with checkpointing if gradients will flow."""
         exporting = torch.jit.is_tracing()  # type: ignore[attr-defined]
         if exporting or not torch.is_grad_enabled():
-            if not torch.compiler.is_compiling():
-                make_way(self.scheduler, [args, kwargs])
-            return forward(*args, **kwargs)
+            if torch.compiler.is_compiling():
+                return forward(*args, **kwargs)
+            return beside_waiting(self.scheduler, model, forward, args, kwargs)
         if torch.compiler.is_compiling():
             return refuse_compile() if model.training else forward(*args, **kwargs)
         self.was_called = True

@@ -6,8 +6,8 @@
 __all__ = ["ForwardPass", "Inspector", "roots_of"]
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #ab66f40c
-import gc
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import TypeVar
 
 from torch import Tensor
@@ -24,16 +24,18 @@ from ..blocks.structure import Structure
 from ..blocks.tracker import BlockTracker
 from ..compat.autograd import active_pack_hook, saved_hooks_allowed
 from ..compat.dispatch import no_torch_function
-from ..compat.tensors import held_tensors
-from ..compat.transforms import before_transform, in_transform
-from ..engine.cross_entropy import cross_entropy_in_pieces
+from ..compat.tensors import bytes_of, held_tensors
+from ..compat.transforms import in_transform
 from ..engine.recorder import Recorder
 from ..engine.recording import Recording, close, drop_all, seal
 from ..engine.schedule import Schedule
 from ..engine.undo import UndoLog
+from ..engine.writes import copy_held_snapshots
 from ..errors import CheckpointError
+from ..measure.full_device import explained
 from ..measure.workload import Workload
 from .cache import PlanKey
+from .hooks import Hooks
 from .scheduler import Scheduler
 from .step import this_thread, within
 from .support import OTHER_HOOKS, TRANSFORMS
@@ -51,36 +53,39 @@ def roots_of(outputs: object) -> list[Tensor]:
     return [loss] if isinstance(loss, Tensor) and loss.grad_fn is not None else tensors
 
 
-# %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #a888b57a
-class _Hooks:
-    """All that is switched on while a pass is recorded. Each part is safe to stop at any time."""
+# %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #ab659743
+def _start_hooks(forward: "ForwardPass", hooks: Hooks, needed: bool) -> None:
+    """Record `forward` if that is `needed`, and otherwise look out for it to grow."""
+    tape, workload, scheduler = forward.tape, forward.workload, forward.scheduler
+    limit, others = tape.claim.limit, active_pack_hook() is not None
+    if not needed and (limit is None or others):
+        return
+    if in_transform() or not saved_hooks_allowed():
+        return forward.stand_down(TRANSFORMS)
+    hooks.listen(partial(forward.stand_down, TRANSFORMS))
+    if workload.backend.has_streams:  # the first operator may be on a side stream
+        tape.cursor.on_side_stream(workload.backend)
+    if limit is not None and not needed:
+        return hooks.look_out(most=limit.peak + bytes_of(workload.inputs))
+    if others:
+        scheduler.warn_once(OTHER_HOOKS)
+    if tape.path is None and workload.backend.supported:
+        scheduler.strategy.prepare(workload)
+    with no_torch_function():
+        tape.storages.keep_inputs(filter(is_plain, workload.inputs))
+    hooks.record(scheduler.steady)
 
-    def __init__(self, recorder: Recorder, tracker: BlockTracker) -> None:
-        self._recorder, self._tracker = recorder, tracker
-        self._on_transform: Callable[[], None] | None = None
-        self._paused_collector = False
 
-    def start(self, steady: bool, on_transform: Callable[[], None]) -> None:
-        self._tracker.start(steady)
-        # Reference counts free the tape. The collector would only age its thousands of objects,
-        # until they set off full collections that cost more than the recording itself.
-        if gc.isenabled():  # or another thread has paused it, and will resume it
-            self._paused_collector = True
-            gc.disable()
-        self._on_transform = on_transform
-        before_transform.stack.append(on_transform)
-        self._recorder.start()
-
-    def stop(self) -> None:
-        self._recorder.stop()
-        self._tracker.stop()
-        if self._on_transform in before_transform.stack:
-            before_transform.stack.remove(self._on_transform)
-        self._on_transform = None
-
-    def resume_collector(self) -> None:
-        if self._paused_collector:
-            gc.enable()
+# %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #38e186e3
+def _watch_peak(forward: "ForwardPass", key: PlanKey, needed: bool) -> int | None:
+    """Start measuring `forward` if the user has named a budget, and return that."""
+    workload, scheduler = forward.workload, forward.scheduler
+    # Without an allocator's figures, measuring would cost what not recording saves.
+    if not (workload.backend.supported and (needed or workload.allocated)):
+        return None
+    if (budget := scheduler.strategy.budget_on(workload.backend)) is not None:
+        scheduler.peaks.begin(workload, key.kind, forward.tape.claim, budget)
+    return budget
 
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #e5eddaf3
@@ -106,9 +111,10 @@ class ForwardPass:
         keeps = None if strategy.plans else strategy.keeps
         self.tracker = BlockTracker(tape, structure, keeps, named, bool(inspector))
         keep_all = "" if strategy.drops else "the strategy keeps everything"
-        recorder = Recorder(tape, keep_all, trying=entry is None)
-        recorder.cross_entropy = cross_entropy_in_pieces if strategy.plans else None
-        self._hooks = _Hooks(recorder, self.tracker)
+        recorder = Recorder(tape, keep_all, entry is None, strategy.plans, scheduler.writes)
+        self._hooks, self._claim = Hooks(tape, recorder, self.tracker), tape.claim
+        self._budget: int | None = None
+        self.on_stand_down: list[Callable[[], None]] = []
         self.is_over = self._refused = False
 
     def run(self, body: Callable[[], _T]) -> _T:
@@ -121,25 +127,24 @@ class ForwardPass:
                 self._refused = True
                 raise
 
-        return within(self._start, attempt, lambda: self.cancel(undo=self._refused))
+        whole = partial(within, self._start, attempt, self._end)
+        return explained(self.workload, whole) if self.scheduler.strategy.plans else whole()
 
     def _start(self) -> None:
         this_thread.running = self
-        if not self._needed:
-            return
-        if in_transform() or not saved_hooks_allowed():
-            return self._stand_down()
-        if active_pack_hook() is not None:
-            self.scheduler.warn_once(OTHER_HOOKS)
-        if self._entry is None and self.workload.backend.supported:
-            self.scheduler.strategy.prepare(self.workload)
-        with no_torch_function():
-            self.tape.storages.keep_inputs(filter(is_plain, self.workload.inputs))
-        self._hooks.start(self.scheduler.steady, self._stand_down)
+        self._budget = _watch_peak(self, self._key, self._needed)
+        _start_hooks(self, self._hooks, self._needed)
 
-    def _stand_down(self) -> None:
+    def _end(self) -> None:
+        self.cancel(undo=self._refused)
+        self.scheduler.peaks.pause()
+
+    def stand_down(self, warning: str) -> None:
+        """Let the rest of the pass run as plain training, with a `warning` that says why."""
         self.cancel(undo=False)
-        self.scheduler.warn_once(TRANSFORMS)
+        while self.on_stand_down:
+            self.on_stand_down.pop()()
+        self.scheduler.warn_once(warning)
 
     def close(self, outputs: object = None) -> Recording:
         """Stop recording. The backward pass will start from the tensors in `outputs`."""
@@ -150,16 +155,19 @@ class ForwardPass:
 
     def finish(self, outputs: object) -> None:
         """Stop recording, plan if there is no plan yet, and drop what the plan drops."""
-        if self.is_over:
-            return
         recording, schedule = self.close(outputs), Schedule()
         with no_torch_function():
-            if self._needed and recording.nodes:  # or there will be no backward pass
+            if self._budget is not None:
+                self.scheduler.peaks.expect_backward(recording, self._claim, self._budget)
+            if self.is_over:
+                return
+            if self._hooks.recording and recording.nodes:  # or there will be no backward pass
                 schedule = self.scheduler.settle(self._key, self._entry, self.workload, recording)
-                before_waiting(self.tape.claim)
-            elif not self._needed and self._entry is not None:
-                self.scheduler.note_unrecorded(self._entry, len(recording.nodes))
-                wait_unrecorded(self.tape.claim, recording.outputs)
+                before_waiting(self._claim)
+                copy_held_snapshots(self.tape, recording.saves)
+            elif not self._hooks.recording and self._entry is not None:
+                self.scheduler.note_unrecorded(self._entry)
+                wait_unrecorded(self._claim)
             if self._inspector is not None:
                 self._inspector(self, recording)
             self._seal(recording, schedule)
@@ -173,10 +181,9 @@ class ForwardPass:
             if undo and self.tape.undo_log is not None:
                 self.tape.undo_log.undo()
             drop_all(recording)
-            claim = recording.backward.claim
-            claim.limit, claim.guarded = None, False
+            self._claim.limit, self._claim.guarded = None, False
             self._seal(recording, Schedule())
-            claim.stop_waiting()  # a traceback may hold it for long, but it is no part of a step
+            self._claim.stop_waiting()  # a traceback may hold it for long, but it is no step
 
     def _seal(self, recording: Recording, schedule: Schedule) -> None:
         seal(recording, schedule)

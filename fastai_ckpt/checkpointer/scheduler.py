@@ -7,6 +7,7 @@ __all__ = ["Scheduler"]
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #724bffc8
 import dataclasses
+import math
 import warnings
 from collections import deque
 from collections.abc import Hashable
@@ -14,20 +15,24 @@ from functools import partial
 
 from ..compat.autograd import next_sequence_nr
 from ..engine.claims import Claim
+from ..engine.fingerprints import mismatches
+from ..engine.limit import RECENT
 from ..engine.operators import Operator
 from ..engine.recording import Recording, drop_all, follow
 from ..engine.schedule import Schedule
+from ..engine.unseen import KnownWrites
 from ..errors import CheckpointWarning
 from ..measure.tally import Tally, count_activations
 from ..measure.workload import Workload
 from ..report.plan import Plan
 from ..strategies.base import Strategy
 from .cache import Entry, PlanCache, PlanKey
+from .peaks import PeakCheck
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #af50a840
 _STEADY = 3  # how many steps must have taken the same path for recording to stop
 _EAGER = 4  # how many shapes of batch are planned at first sight
-_RECENT, _RECURRING = 8, 3  # a pass that the guard has served this often, of the last so many
+_RECURRING = 3  # a pass that the guard has served this often lately gets a plan
 _TIGHT = 1.4  # a budget under this many times a pass's least needs a plan, not estimates
 
 
@@ -66,15 +71,29 @@ def _make(strategy: Strategy, workload: Workload, recording: Recording) -> Sched
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #58115ac1
 def _replanned(entry: Entry) -> Entry:
-    """`entry`, with a tighter plan if its steps have left less room than it takes."""
-    schedule, limit = entry.schedule, entry.schedule.limit
-    if limit is not None and schedule.replan is not None and limit.room < limit.peak - 1:
-        if tighter := schedule.replan(int(0.97 * limit.room)):
-            entry.schedule = dataclasses.replace(tighter, sizes=schedule.sizes)
-            entry.plan = entry.verified_at = None
-        else:
-            schedule.replan = None
+    """`entry`, with a plan for the least room that its recent steps have left."""
+    first, limit = entry.first or entry.schedule, entry.schedule.limit
+    if limit is None or first.limit is None or first.replan is None or not limit.rooms:
+        return entry
+    room = min(limit.rooms)
+    if room >= first.limit.peak - 1:
+        schedule, entry.room = first, math.inf
+    elif room < min(limit.peak - 1, 0.99 * entry.room) or room > 1.1 * entry.room:
+        other, entry.room = first.replan(int(0.97 * room)), room
+        schedule = dataclasses.replace(other, sizes=first.sizes) if other else entry.schedule
+    else:
+        return entry
+    if schedule is not entry.schedule:
+        entry.first, entry.schedule, entry.plan, entry.verified_at = first, schedule, None, None
     return entry
+
+
+# %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #e9f3adf3
+def _warn_once(warned: set[str], message: str) -> None:
+    """Warn, unless we have with the same words up to the colon. Figures come after it."""
+    if (topic := message.partition(":")[0]) not in warned:
+        warned.add(topic)
+        warnings.warn(message, CheckpointWarning, stacklevel=2)
 
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #7dc872e8
@@ -83,20 +102,21 @@ class Scheduler:
 
     def __init__(self, strategy: Strategy) -> None:
         self.strategy, self.cache = strategy, PlanCache()
+        self.warn_once = partial(_warn_once, set())
         self.plan: Plan | None = None  # of the last step
-        self.steady = True  # the path has never changed
+        self.peaks = PeakCheck(self.warn_once)
+        self._unsettled = self._patience = 0  # passes until its path is trusted again; in all
         self.known: set[Operator] = set()  # the operators of the paths that have plans
+        self.writes = KnownWrites()
         # For a model that is compiled whole: by kind of step, the compiler's setting and its test.
         self.compiler_shares: dict[Hashable, tuple[PlanKey, float]] = {}
-        self._unplanned: deque[Hashable] = deque(maxlen=_RECENT)
+        self._unplanned: deque[Hashable] = deque(maxlen=RECENT)
         self._wanted: set[PlanKey] = set()  # their next passes are to be measured
-        self._warned: set[str] = set()
 
-    def warn_once(self, message: str) -> None:
-        """Warn, unless we have with the same words up to the colon. Figures come after it."""
-        if (topic := message.partition(":")[0]) not in self._warned:
-            self._warned.add(topic)
-            warnings.warn(message, CheckpointWarning, stacklevel=2)
+    @property
+    def steady(self) -> bool:
+        """Whether its passes have kept to their paths for a good while."""
+        return not self._unsettled
 
     def expected(self, key: PlanKey) -> Entry | None:
         """The plan that the next pass is to start with; `None` if it is to be measured."""
@@ -110,13 +130,20 @@ class Scheduler:
     def needs_recording(self, entry: Entry | None) -> bool:
         """Whether a step could need checkpointing. If not, it may run at full speed."""
         idle = entry is not None and entry.schedule.idle and entry.uses >= _STEADY
-        return self.strategy.drops and not (idle and self.steady)
+        return self.strategy.drops and not (idle and self.steady and not self.peaks.unforeseen)
 
-    def note_unrecorded(self, entry: Entry, nodes: int) -> None:
-        """Check that a step that ran unrecorded built as many autograd `nodes` as it should."""
+    def note_unrecorded(self, entry: Entry) -> None:
+        """A pass has run unrecorded, since `entry` drops nothing."""
         self.cache.use(entry)
         self.plan = entry.plan
-        self.steady &= nodes == entry.nodes
+
+    def _note_path(self, expected: bool) -> None:
+        if expected:
+            self._unsettled = max(self._unsettled - 1, 0)
+        else:  # each time that trust was too early, it takes twice as long to come back
+            if self.steady:
+                self._patience = max(2 * self._patience, RECENT)
+            self._unsettled = self._patience
 
     def settle(
         self, key: PlanKey, entry: Entry | None, workload: Workload, recording: Recording
@@ -124,7 +151,7 @@ class Scheduler:
         """The schedule for the backward pass of `recording`, which started with `entry`."""
         claim = recording.backward.claim
         on_path = entry is not None and entry.path is recording.path
-        self.steady &= entry is None or on_path or entry.path.hash == 0
+        self._note_path(expected=entry is None or on_path or entry.path.hash == 0)
         novel = not on_path and not self.known.issuperset(recording.path.operators)
         if entry is None or novel or _is_tight(claim) or not (on_path or claim.guarded):
             entry, on_path = self._measure(key, workload, recording), True
@@ -134,8 +161,8 @@ class Scheduler:
         if entry.plan is None and on_path:
             entry.plan = _describe(self.strategy, workload, recording, entry.schedule)
         self.plan = entry.plan or self.plan
-        failures = recording.backward.failures
-        recording.backward.on_success.append(partial(setattr, entry, "verified_at", failures))
+        upsets = recording.backward.failures + len(mismatches)
+        recording.backward.on_success.append(partial(setattr, entry, "verified_at", upsets))
         return entry.schedule if on_path else Schedule()
 
     def _note_unplanned(self, key: PlanKey, recording: Recording) -> None:
@@ -165,7 +192,7 @@ class Scheduler:
             if recording.presumed or recording.revoked:  # so its plan serves only once
                 path = dataclasses.replace(path, hash=0)
                 self._wanted.add(key)
-            entry = Entry(key, path, schedule, len(recording.nodes))
+            entry = Entry(key, path, schedule)
             self.known.update(path.operators)
         follow(recording, entry.schedule)
         return entry

@@ -19,9 +19,9 @@ from fastai.torch_core import default_device
 
 from ..backends.base import Backend
 from ..backends.registry import HOST, backend_named
+from ..checkpointer.preserve import preserved
 from ..compat.private import check_torch
 from ..errors import CheckpointError, CheckpointWarning
-from ..integrations.fastai.dry_run import preserved
 from .contest import Verdict, contest
 from .specimens import SPECIMENS, Specimen
 

@@ -9,8 +9,10 @@ __all__ = [
     "backward_uses_threads",
     "gradient_slots",
     "graph_is_kept",
+    "graph_task",
     "in_backward",
     "is_builtin",
+    "is_foreign",
     "next_sequence_nr",
     "outside_custom_function",
     "packed_by",
@@ -37,7 +39,8 @@ saved_hooks_allowed: Callable[[], bool] = private("_C._autograd._saved_tensors_h
 push_saved_hooks = private("_C._autograd._push_saved_tensors_default_hooks")
 pop_saved_hooks = private("_C._autograd._pop_saved_tensors_default_hooks")
 _top_saved_hooks = private("_C._autograd._top_saved_tensors_default_hooks")
-_graph_task, _formulas = private("_C._current_graph_task_id"), private("_C._functions")
+graph_task: Callable[[], int] = private("_C._current_graph_task_id")  # numbers the backward passes
+_formulas = private("_C._functions")
 running_node = private("_C._current_autograd_node")
 graph_is_kept: Callable[[], bool] = private("_C._autograd._get_current_graph_task_keep_graph")
 after_backward = private("autograd.Variable._execution_engine.queue_callback")  # if it succeeds
@@ -53,7 +56,7 @@ def active_pack_hook() -> object:
 # %% ../../nbs/source/02_compat/03_autograd.ipynb #68c0172e
 def in_backward() -> bool:
     """Whether this thread is running a backward pass."""
-    return bool(_graph_task() != -1)
+    return graph_task() != -1
 
 
 # %% ../../nbs/source/02_compat/03_autograd.ipynb #0bdc64ae
@@ -73,6 +76,13 @@ def is_builtin(node: Any) -> bool:
     """Whether `node` is one of PyTorch's derivative formulas, which have no side effects."""
     name = type(node).__name__
     return getattr(_formulas, name, None) is type(node) and name[-1].isdigit()
+
+
+# %% ../../nbs/source/02_compat/03_autograd.ipynb #12c94d7d
+def is_foreign(node: Any) -> bool:
+    """Whether `node` is the backward pass of a custom function that isn't PyTorch's or ours."""
+    function = getattr(node, "_forward_cls", None)
+    return function is not None and not function.__module__.startswith(("torch.", "fastai_ckpt."))
 
 
 # %% ../../nbs/source/02_compat/03_autograd.ipynb #9cf14602

@@ -7,12 +7,14 @@ __all__ = [
     "Guard",
     "fused_dropout",
     "guards",
+    "in_vmap",
     "kernel_of",
     "no_autocast",
     "no_torch_function",
     "observed",
     "schema_of",
     "unobserved",
+    "unobserved_from_here",
     "without_compiler",
 ]
 
@@ -35,13 +37,21 @@ without_compiler = private("_disable_dynamo")  # `torch.compiler.disable` loads 
 fused_dropout = private("_fused_dropout")
 _KeySet, _Exclude = private("_C.DispatchKeySet"), private("_C._ExcludeDispatchKeyGuard")
 _Force = private("_C._ForceDispatchKeyGuard")
+_is_included = private("_C._dispatch_tls_is_dispatch_key_included")
 _ABOVE_MODES = "AutogradFunctionality AutogradOther AutogradNestedTensor AutocastCPU AutocastCUDA"
+_VMAP = "VmapMode FuncTorchDynamicLayerFrontMode"  # the old kind, and that of `torch.func`
+_BELOW_VMAP = "FuncTorchVmapMode FuncTorchDynamicLayerBackMode"
+
+
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #9d9cca02
+@functools.cache
+def _key(name: str) -> Any:
+    return look_up("_C._dispatch_key_parse")(name)
 
 
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #6c693c3e
 def _keys(names: str) -> Any:
-    keys = [_KeySet(look_up(f"_C.DispatchKey.{name}")) for name in names.split()]
-    return functools.reduce(operator.or_, keys)
+    return functools.reduce(operator.or_, [_KeySet(_key(name)) for name in names.split()])
 
 
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #a4c82cde
@@ -53,14 +63,27 @@ def observed() -> Iterator[None]:
         yield
 
 
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #e0b74a13
+def unobserved_from_here() -> None:
+    """As `unobserved`, until autograd puts this thread's state back after the running node."""
+    for name in ("Python", "PythonTLSSnapshot"):
+        look_up("_C._dispatch_tls_set_dispatch_key_excluded")(_key(name), True)
+
+
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #9036dbbe
+def in_vmap() -> bool:
+    """Whether operators run under vmap, as `is_grads_batched` makes them."""
+    return any(_is_included(_key(name)) for name in _VMAP.split())
+
+
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #14d6fc91
 class _Guards(threading.local):
     """A guard costs more to make than to use, so each thread makes its own once."""
 
     @functools.cached_property
     def as_recorded(self) -> Any:
-        """No graph and no autocast: the same path through the dispatcher as inside a mode."""
-        return _Exclude(_keys(_ABOVE_MODES))
+        """No graph, autocast or vmap: the same path through the dispatcher as inside a mode."""
+        return _Exclude(_keys(f"{_ABOVE_MODES} {_VMAP} {_BELOW_VMAP}"))
 
     @functools.cached_property
     def only_views(self) -> Any:

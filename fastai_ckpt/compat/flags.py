@@ -29,13 +29,25 @@ def switch(name: str) -> Switch:
 
 
 # %% ../../nbs/source/02_compat/06_flags.ipynb #bfb67b5a
+def _precision_switch(library: str, operation: str) -> Switch:
+    get, put = (
+        functools.partial(look_up(f"_C._{verb}_fp32_precision_{verb}ter"), library, operation)
+        for verb in ("get", "set")
+    )
+
+    def inherit_or_put(precision: str) -> None:
+        put("none")  # an explicit value would stop following its parent, for good
+        if get() != precision:
+            put(precision)
+
+    return get, inherit_or_put
+
+
+# %% ../../nbs/source/02_compat/06_flags.ipynb #f7a8acf3
 def precision_switches(library: str) -> list[Switch]:
-    """The precision that `library` uses for matrix products and convolutions in float32."""
-    get, put = look_up("_C._get_fp32_precision_getter"), look_up("_C._set_fp32_precision_setter")
-    return [
-        (functools.partial(get, library, op), functools.partial(put, library, op))
-        for op in ("matmul", "conv")
-    ]
+    """The precision of `library` in float32. Each setting comes before those that inherit it."""
+    own = [_precision_switch(library, operation) for operation in ("all", "matmul", "conv")]
+    return [_precision_switch("generic", "all"), *own]
 
 
 # %% ../../nbs/source/02_compat/06_flags.ipynb #e1bb008c

@@ -10,6 +10,7 @@ __all__ = [
     "has_storage",
     "held_tensors",
     "is_dense",
+    "is_shared",
     "is_weight",
     "tensor_leaves",
     "tensors_in",
@@ -23,6 +24,7 @@ __all__ = [
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #4f4f2f34
 import dataclasses
 import functools
+import sys
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -113,6 +115,25 @@ def is_weight(tensor: Tensor) -> bool:
 def tensors_sharing(storage: torch.UntypedStorage) -> int:
     """How many live tensors use `storage`."""
     return int(_use_count(storage._cdata)) - 1
+
+
+# %% ../../nbs/source/02_compat/02_tensors.ipynb #da7075a9
+def _references(tensor: Tensor) -> int:
+    return sys.getrefcount(tensor.untyped_storage())
+
+
+# %% ../../nbs/source/02_compat/02_tensors.ipynb #5709104c
+@functools.cache
+def _references_when_alone() -> int:
+    with unobserved():
+        return _references(torch.empty(1, device="meta"))
+
+
+# %% ../../nbs/source/02_compat/02_tensors.ipynb #15ff478c
+def is_shared(tensor: Tensor) -> bool:
+    """Whether anything else holds the memory of `tensor`: another tensor, or its storage object."""
+    shared = tensors_sharing(tensor.untyped_storage()) > 1
+    return shared or _references(tensor) > _references_when_alone()
 
 
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #41658369

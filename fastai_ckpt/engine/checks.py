@@ -21,6 +21,7 @@ from ..compat.dispatch import unobserved
 from ..compat.tensors import is_weight, tensors_in
 from ..errors import CheckpointError, CheckpointWarning
 from .cross_entropy import LEAST_BYTES
+from .fingerprints import differ, fingerprint
 from .layouts import layout_of
 from .operators import Args, Kwargs
 from .recipes import with_blanks
@@ -31,9 +32,10 @@ from .values import Op, resolve
 
 
 # %% ../../nbs/source/04_engine/27_checks.ipynb #6888223e
-def _checksum(op: Op, result: Any) -> int:
-    storage = tensors_in(result)[0].untyped_storage()
-    return op.backend.checksum(storage, storage.nbytes())
+def _same(one: Any, other: Any) -> bool:
+    """Whether two results of an operator have the same first tensor."""
+    storages = (tensors_in(result)[0].untyped_storage() for result in (one, other))
+    return not differ(*(fingerprint(storage, storage.nbytes()) for storage in storages))
 
 
 # %% ../../nbs/source/04_engine/27_checks.ipynb #fb88e82a
@@ -57,7 +59,7 @@ def _is_like_logits(results: list[Tensor], inputs: list[Tensor]) -> bool:
 def _repeats(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
     op.tried = True
     again = _run_again(op, args, kwargs, op.random.fork() if op.random else None)
-    return _checksum(op, again) == _checksum(op, result)
+    return _same(again, result)
 
 
 # %% ../../nbs/source/04_engine/27_checks.ipynb #8cee4fbb
@@ -80,7 +82,7 @@ def drew_alone(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
         _advances[call] = op.backend.advance(op.random.fork(), private)
     with unobserved():
         undisturbed = torch.equal(private.get_state(), present.get_state())
-    return undisturbed or _checksum(op, again) == _checksum(op, result)
+    return undisturbed or _same(again, result)
 
 
 # %% ../../nbs/source/04_engine/27_checks.ipynb #1854012c
@@ -97,9 +99,6 @@ class Checks:
         tensors = tensors_in((*args, *kwargs.values()))
         for tensor in filter(is_plain, tensors):
             self._check_memory_of(tensor)
-            value = self._storages.find(tensor)
-            if op.func is None and value is not None and value.recipe is not None:
-                value.checksum = value.checksum_of(tensor)  # as a recipe's read would
         op.backend.synchronize()
         start = time.perf_counter()
         result = op.operator.func(*args, **kwargs)

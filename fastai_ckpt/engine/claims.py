@@ -47,7 +47,9 @@ class Claim:
     saved: int = 0  # by plain training
     pledged: int = 0  # bytes that it will need, unseen
     withheld: int = 0  # of its limit, by other tensors than were allowed for
+    unforeseen: int = 0  # bytes that its step takes beyond what we count, as earlier ones showed
     cap: float = math.inf  # what the device has for all passes
+    room: float = math.inf  # the part of the limit that its step has left for it
     block: str = ""  # that the backward pass has come to
     position: int = 0  # the op that the forward or the backward pass has come to
     ledger: Ledger = field(default_factory=Ledger)
@@ -132,4 +134,4 @@ def allowance(claim: Claim, rivals: list[Claim]) -> float:
         unseen += rival.pledged + int(rival.scaled(rival.limit.waiting) if rival.limit else 0)
     if limit.ratio:  # plain training has the unseen bytes too
         return limit.nbytes * claim.size + limit.ratio * (saved + unseen) - unseen
-    return limit.nbytes - claim.withheld - unseen
+    return limit.nbytes - claim.withheld - claim.unforeseen - unseen

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..backends.autocast import Autocast
-from ..compat.dispatch import no_autocast, no_torch_function
+from ..compat.dispatch import in_vmap, no_autocast, no_torch_function
 from .donation import reclaim
 
 # %% ../../nbs/source/04_engine/34_cross_entropy.ipynb #d0c46ceb
@@ -82,6 +82,8 @@ class _CrossEntropy(torch.autograd.Function):
                 result = None
             elif torch.is_grad_enabled() or second is not None:
                 result = backward_of(_Standing.apply(phantom, logits.detach()), slice(None))
+            elif in_vmap():
+                result = backward_of(logits.log_softmax(1), slice(None))
             else:
                 result = logits.detach() if reclaim(logits) else torch.empty_like(logits)
                 for rows in _pieces(len(logits)):

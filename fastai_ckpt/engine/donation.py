@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ..compat.autograd import graph_is_kept, in_backward, packed_by, running_node
-from ..compat.tensors import tensors_sharing
+from ..compat.tensors import is_shared
 from .layouts import fills_storage
 from .operators import Args, Kwargs
 from .saves import unpack
@@ -30,12 +30,10 @@ def reclaim(saved: Tensor) -> bool:
     for save, hook in packed_by(running_node()):
         if hook is unpack:
             save.value = None
-    storage = saved.untyped_storage()
+    spare = saved.untyped_storage().nbytes() - saved.nbytes
     # An unpacked mask is rounded up to eight elements.
-    whole = not saved.storage_offset() and storage.nbytes() < saved.nbytes + 8 * saved.itemsize
-    return (
-        whole and (saved.is_contiguous() or fills_storage(saved)) and tensors_sharing(storage) == 1
-    )
+    whole = not saved.storage_offset() and spare < 8 * saved.itemsize
+    return whole and (saved.is_contiguous() or fills_storage(saved)) and not is_shared(saved)
 
 
 # %% ../../nbs/source/04_engine/32_donation.ipynb #1ec48012

@@ -9,11 +9,10 @@ __all__ = ["evict"]
 import heapq
 from collections.abc import Container
 
-from ..compat.tensors import tensors_sharing
+from ..compat.tensors import is_shared
 from .claims import Claim
 from .replayable import HEAVY
 from .schedule import RECOMPUTE_ONCE
-from .stores import RECOMPUTED
 from .values import Op, Value
 
 # %% ../../nbs/source/04_engine/14_eviction.ipynb #3ea79721
@@ -41,8 +40,7 @@ def _appraise(value: Value) -> set[Value] | None:
         if each is not value and each.store.tensor is not None:
             sources.add(each)
         elif each.recipe is not None and each.recipe not in seen:
-            engine, backend = each.recipe.engine, each.backend
-            if engine is not None and engine.is_in_doubt(backend, len(backend.failures)):
+            if (engine := each.recipe.engine) is not None and engine.is_in_doubt(each.backend):
                 return None
             seen.add(each.recipe)
             value.upstream += _effort(each)
@@ -54,7 +52,7 @@ def _appraise(value: Value) -> set[Value] | None:
 def _can_go(value: Value) -> bool:
     """Whether dropping `value` frees its memory. The model's code or autograd may hold it too."""
     tensor = value.store.tensor
-    return tensor is not None and tensors_sharing(tensor.untyped_storage()) == 1
+    return tensor is not None and not is_shared(tensor)
 
 
 # %% ../../nbs/source/04_engine/14_eviction.ipynb #4f9744b5
@@ -80,6 +78,7 @@ def evict(claim: Claim, rivals: list[Claim], nbytes: float, spared: Container[Va
             continue
         for source in sources:
             source.burden += _effort(value) + value.burden
-        value.store, value.fate, value.burden = RECOMPUTED, RECOMPUTE_ONCE, 0
+        value.drop()
+        value.fate, value.burden = RECOMPUTE_ONCE, 0
         holder.guarded, freed = True, freed + value.nbytes
     return freed

@@ -29,10 +29,8 @@ class EngineChoice(NamedTuple):
             backend.failures[failures:now] = [shapes] * (now - failures)
         return cls(shapes, args[6], now)
 
-    def is_in_doubt(self, backend: Backend, replay_began: int) -> bool:
-        """Whether a failure, before or during its replay, may have changed the engine."""
-        if len(backend.failures) > replay_began:
-            return True
+    def is_in_doubt(self, backend: Backend) -> bool:
+        """Whether a later failure may have changed the engine."""
         # A transposed convolution shares its engines with the backward pass of ordinary ones.
         suspects = [None, self.shapes] + [IN_BACKWARD] * self.transposed
         return any(cause in suspects for cause in backend.failures[self.failures :])

@@ -27,6 +27,7 @@ from .values import Value
 # %% ../../nbs/source/04_engine/15_guard.ipynb #b6690162
 Spared = Callable[[], Container[Value]]  # the values that a replay has yet to read
 _SLACK = 0.03  # of the limit: what is dropped beyond the need, so that it is done less often
+_WORKING_ROOM = 1.25  # times the least that a pass needs: with less, it would replay without end
 _TOLERANCE = 0.1  # of a ratio's allowance: how far cautious estimates may pass it unremarked
 
 
@@ -51,7 +52,9 @@ def look_at_device(claim: Claim, coming: int = 0) -> None:
     """Cap the passes at what the device has free now, less the bytes that are `coming`."""
     claim.tally()
     backend, held = claim.backend, _held(claim, gather(claim))
-    claim.cap = held + OF_FREE_MEMORY * backend.free_memory() / backend.fragmentation - coming
+    free, least = backend.free_memory(), claim.scaled(claim.limit.least) if claim.limit else 0
+    with_margin = held + OF_FREE_MEMORY * (free - coming) / backend.fragmentation
+    claim.cap = max(with_margin, min(_WORKING_ROOM * least, held + free))
 
 
 # %% ../../nbs/source/04_engine/15_guard.ipynb #d2fbf544
@@ -84,8 +87,11 @@ def _cause(claim: Claim, rivals: list[Claim]) -> tuple[str, str]:
     if rivals:
         cause = f"{len(rivals) + 1} forward passes are waiting for their backward pass"
         return cause, "call backward() after fewer passes"
+    if claim.unforeseen > claim.withheld:
+        cause = f"it takes {format_size(claim.unforeseen)} that no plan could foresee"
+        return cause, "lower the batch size"
     if claim.withheld:
-        return "other tensors have taken room on the device", "free those"
+        return "other tensors, or the optimizer's state, have taken its room", "free those"
     return "it differs from the step that was planned", "lower the batch size"
 
 
@@ -111,12 +117,13 @@ def insist(claim: Claim, need: float, spared: Spared = tuple) -> None:
 
 # %% ../../nbs/source/04_engine/15_guard.ipynb #9d2ae0e4
 def note_room(claim: Claim) -> None:
-    """Tell the plans of a model's passes how much of the limit is left for each."""
+    """Tell the waiting passes of a model how much of the limit is left for each."""
     rivals = claim.rivals()
     total = sum(each.saved for each in (claim, *rivals))
     for each in (claim, *rivals):
         if each.owner is claim.owner and each.measured and each.limit is not None and total:
-            each.limit.room = min(each.limit.room, allowance(claim, rivals) * each.saved / total)
+            room = min(allowance(claim, rivals), claim.cap)
+            each.room = min(each.room, room * each.saved / total)
 
 
 # %% ../../nbs/source/04_engine/15_guard.ipynb #b1fff7da

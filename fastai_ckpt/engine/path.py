@@ -41,7 +41,8 @@ class Cursor:
 
     def __init__(self, checking: bool = True) -> None:
         self.block, self.segment = "model", 0
-        self.checking = checking  # this way is new, so its values get checksums
+        self.checking = checking  # this way is new, so each op on it is checked as it runs
+        self.block_start = 0  # the first op after the last boundary
         self.ops: list[Op] = []
         self.trail: list[object] = []  # each operator, and each value that was read or saved
         self.boundaries: list[Boundary] = []  # passed so far
@@ -52,7 +53,7 @@ class Cursor:
 
     def enter(self, module_id: int, block: str, segment: int) -> None:
         """Note that the forward pass has come to a module."""
-        self.block, self.segment = block, segment
+        self.block, self.segment, self.block_start = block, segment, len(self.ops)
         self.boundaries.append(Boundary(len(self.trail), block, segment, module_id))
 
     def follow(self, boundaries: list[Boundary], on_detour: Callable[[], None]) -> None:
@@ -69,6 +70,7 @@ class Cursor:
         while self._ahead and self._ahead[-1].position <= len(self.trail):
             self.boundaries.append(boundary := self._ahead.pop())
             self.block, self.segment = boundary.block, boundary.segment
+            self.block_start = len(self.ops)
 
     def detour(self) -> None:
         """The forward pass has gone another way."""
@@ -82,6 +84,10 @@ class Cursor:
         while position and isinstance(self.trail[position - 1], int):
             position -= 1
         return [boundary for boundary in self.boundaries if boundary.position >= position]
+
+    def any_side_stream(self) -> bool:
+        """Whether a kernel that was launched now might overtake those of the pass."""
+        return any(map(self.on_side_stream, self._streams))
 
     def on_side_stream(self, backend: Backend) -> bool:
         """Backward runs on its forward's stream, so with one stream replay needs no locking."""

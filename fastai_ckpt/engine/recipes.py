@@ -20,7 +20,7 @@ from ..compat.tensors import is_dense, is_weight, tensors_in
 from .layouts import fills_storage, layout_of
 from .operators import Args, Kwargs, Operator
 from .randomness import RandomState
-from .replayable import COMPILED, CUSTOM, SCRATCH, barred, in_custom_function
+from .replayable import COMPILED, CUSTOM, SCRATCH, barred
 from .storages import CHECKPOINT
 from .tape import Tape
 from .values import Blank, Op, Value, View
@@ -52,7 +52,7 @@ def with_blanks(args: Args, positions: tuple[int, ...]) -> list[Any]:
 def _is_safe_in_custom_function(tape: Tape, operator: Operator, args: Args) -> bool:
     """Foreign kernels write unseen in there, and what they make is not worth holding on to."""
     name = operator.name
-    if not operator.replayable or name in SCRATCH or in_custom_function(name) in barred:
+    if not operator.replayable or name in SCRATCH:
         return False
     sources = [tape.storages.find(tensor) for tensor in tensors_in(args) if is_dense(tensor)]
     # SyncBatchNorm's statistics come from other processes, but they are small.
@@ -117,7 +117,6 @@ class RecipeWriter:
         if backend.has_streams and tape.cursor.on_side_stream(backend):
             return "it was made on a side stream"
         op.func = operator.seeded or operator.again or operator.func
-        op.custom = not outside_custom_function()
         if operator.in_place and not blanks:
             op.target = op.inputs[0]
         # One shared list, so that a replay compares it only once.
@@ -153,5 +152,6 @@ class RecipeWriter:
             value = storages.value_of(tensor)
         op.inputs += (value,)
         value.readers += 1
+        value.read_outside |= outside_custom_function()
         layout = storages.use(value, tensor)
         return value if layout is value.layout else View(value, layout)

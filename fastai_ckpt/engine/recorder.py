@@ -6,78 +6,41 @@
 __all__ = ["Recorder"]
 
 # %% ../../nbs/source/04_engine/30_recorder.ipynb #0316283e
-import weakref
+import functools
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
+from fastai_ckpt.compat.autograd import (
+    active_pack_hook,
+    outside_custom_function,
+    packed_by,
+    pop_saved_hooks,
+    push_saved_hooks,
+)
+
 from ..backends.registry import is_plain
-from ..compat.autograd import active_pack_hook, pop_saved_hooks, push_saved_hooks
 from ..compat.dispatch import no_torch_function
 from ..compat.observer import Observer
 from ..compat.tensors import tensors_in
 from .batch_norm import has_shortcut, normalize_again
 from .checks import Checks, drew_alone
+from .cross_entropy import cross_entropy_in_pieces
 from .fallbacks import EngineChoice
 from .guard import give_way
 from .inner_backward import InnerBackward
-from .layouts import fills_storage
 from .operators import Args, Kwargs, Operator, describe
 from .randomness import RandomState
 from .recipes import RecipeWriter, backend_of_call, obstacle_to
-from .replayable import COMPILED, FUSED, barred
+from .replayable import barred
+from .results import Results
 from .saver import Saver
 from .saves import unpack
 from .tape import Tape
-from .values import Op, Value
-from .writes import after_write, before_view, before_write
-
-
-# %% ../../nbs/source/04_engine/30_recorder.ipynb #29bb0b75
-def _adopt(
-    tape: Tape, op: Op, args: Args, position: int, value: Value, tensor: Tensor, reason: str
-) -> None:
-    """Make `op` the recipe of `value`, unless there is a `reason` not to."""
-    if reason:
-        value.reason = reason
-        if value in tape.saves.of:
-            tape.storages.keep(value, tensor)
-    else:
-        value.recipe = op
-        op.outputs += ((position, weakref.ref(value)),)
-        if op.custom and tape.cursor.checking:
-            value.checksum = value.checksum_of(tensor)
-        packs = op.operator.packs or value.layout[0] is torch.bool
-        if packs and tensor.dtype is value.layout[0] and fills_storage(tensor):
-            value.codec = op.operator.codec(args, tensor)
-    if tape.claim.limit is not None or tape.schedule.fates:
-        tape.place(value, tensor)
-
-
-# %% ../../nbs/source/04_engine/30_recorder.ipynb #96b125f8
-def _note_write(tape: Tape, op: Op, args: Args, tensor: Tensor, old: Value, obstacle: str) -> None:
-    new = after_write(tape, old, tensor)
-    if op.target is old:
-        new.layout = old.layout
-    reason = obstacle or ("" if op.operator.in_place else "it is a running statistic")
-    _adopt(tape, op, args, 0, new, tensor, reason)
-
-
-# %% ../../nbs/source/04_engine/30_recorder.ipynb #fedf6bc0
-def _made_by_region(args: Args, results: list[Tensor]) -> list[tuple[int, Tensor]]:
-    """The results of a compiled region by position, but for the inputs that it hands back."""
-    given = {id(tensor.untyped_storage()) for tensor in tensors_in(args)}
-    return [each for each in enumerate(results) if id(each[1].untyped_storage()) not in given]
-
-
-# %% ../../nbs/source/04_engine/30_recorder.ipynb #21a7d386
-def _may_hold_undefined_bytes(tensor: Tensor, results: list[Tensor]) -> bool:
-    """True of a padded result, and of a small one, such as attention's bookkeeping."""
-    storage = tensor.untyped_storage()  # queries, keys and values may share one
-    covered = sum(each.nbytes for each in results if each.untyped_storage() is storage)
-    return covered < storage.nbytes() or 16 * tensor.nbytes < results[0].nbytes
+from .unseen import KnownWrites, UnseenWrites
+from .values import Op
+from .writes import before_view, before_write
 
 
 # %% ../../nbs/source/04_engine/30_recorder.ipynb #6565d471
@@ -109,20 +72,44 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
     return _run(tape, checks, op, args, kwargs)
 
 
+# %% ../../nbs/source/04_engine/30_recorder.ipynb #d6fdaf08
+def _cross_entropy(tape: Tape, saver: Saver, logits: Tensor, *args: Any) -> Tensor | None:
+    """The loss in pieces. It saves the logits, which in plain training are free to change."""
+    value = tape.storages.find(logits)
+    if value is None or value.external or active_pack_hook() != saver.pack:
+        return None
+    if (loss := cross_entropy_in_pieces(logits, *args)) is not None:
+        save, _ = next(packed_by(loss.grad_fn))
+        save.snapshot = save.value.fingerprint_of(logits)
+    return loss
+
+
 # %% ../../nbs/source/04_engine/30_recorder.ipynb #6c64c043
 class Recorder(Observer):
     """Writes the operators of this thread to `tape`, between `start` and `stop`.
 
     `keep_all` is a reason to replay nothing. With `trying`, new kernels have to repeat themselves.
+    With `pieces`, a large cross-entropy runs a few rows at a time.
     """
 
     takes_regions = True
 
-    def __init__(self, tape: Tape, keep_all: str = "", trying: bool = False) -> None:
+    def __init__(
+        self,
+        tape: Tape,
+        keep_all: str = "",
+        trying: bool = False,
+        pieces: bool = False,
+        known: KnownWrites | None = None,
+    ) -> None:
         super().__init__()
         self._tape, self._keep_all = tape, keep_all
         self._recipes, self._checks = RecipeWriter(tape), Checks(tape.storages, trying)
         self._saver = Saver(tape, self._checks)
+        self._unseen = UnseenWrites(tape, known or KnownWrites())
+        self._results = Results(tape, self._unseen)
+        if pieces:
+            self.cross_entropy = functools.partial(_cross_entropy, tape, self._saver)
 
     def start(self) -> None:
         super().start()
@@ -135,6 +122,8 @@ class Recorder(Observer):
         super().stop()
         self._tape.backward.meanwhile = None
         self._saver.recent.clear()
+        with no_torch_function():
+            self._unseen.finish()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
@@ -144,11 +133,14 @@ class Recorder(Observer):
             if operator.is_view:
                 if (operator.detaches or operator.reshapes) and is_plain(args[0]):
                     before_view(self._tape, operator, args[0])
+                if not outside_custom_function() and is_plain(args[0]):
+                    self._unseen.note_custom_view(args[0])
                 return operator.func(*args, **kwargs) if kwargs else operator.func(*args)
             return self._record(operator, args, kwargs or {})
 
     def _record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         tape, storages = self._tape, self._tape.storages
+        self._unseen.before_op(args, kwargs)
         op, written = tape.begin(operator), []
         op.backend = backend_of_call(args, kwargs)
         if operator.writes or operator.statistics:
@@ -175,7 +167,7 @@ class Recorder(Observer):
             increment_version([tensor for tensor, _ in written])
         for tensor, old in written:
             if old is not None and old not in storages.overwritten:  # two may share a storage
-                _note_write(tape, op, args, tensor, old, obstacle)
+                self._results.add_written(op, args, tensor, old, obstacle)
         if not operator.in_place:
             self._note_results(op, args, tensors_in(result), obstacle)
         tape.cursor.ops.append(op)
@@ -183,15 +175,8 @@ class Recorder(Observer):
         return result
 
     def _note_results(self, op: Op, args: Args, results: list[Tensor], obstacle: str) -> None:
-        tape, operator = self._tape, op.operator
-        shortcut = operator.statistics and not obstacle and has_shortcut(operator, args)
-        compiled = operator.name == COMPILED
-        for position, tensor in _made_by_region(args, results) if compiled else enumerate(results):
-            if (not obstacle or is_plain(tensor)) and tape.storages.find(tensor) is None:
-                auxiliary = position and (shortcut or operator.name in FUSED)
-                auxiliary = auxiliary or (compiled and _may_hold_undefined_bytes(tensor, results))
-                reason = obstacle or ("it is a by-product of its operator" if auxiliary else "")
-                _adopt(tape, op, args, position, tape.storages.add(tensor), tensor, reason)
+        shortcut = bool(op.operator.statistics) and not obstacle and has_shortcut(op.operator, args)
+        self._results.add_made(op, args, results, obstacle, only_first=shortcut)
         if shortcut:
             statistics = self._recipes.capture(results[1:], op)
             op.func, op.args = normalize_again, [*op.args[:3], *statistics]

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..compat.autograd import next_sequence_nr
-from ..compat.tensors import alias, bytes_of, tensors_sharing, version
+from ..compat.tensors import alias, bytes_of, is_shared, version
 from .guard import plan_fits
 from .layouts import on_storage
 from .path import Path
@@ -27,6 +27,9 @@ from .storages import STILL_HELD
 from .stores import RECOMPUTED
 from .tape import Tape
 from .values import Op, Value
+
+# %% ../../nbs/source/04_engine/31_recording.ipynb #bfd542ca
+_GROWN = 1.25  # times the planned pass's mean saved value: less may only be another path
 
 
 # %% ../../nbs/source/04_engine/31_recording.ipynb #275d3cbd
@@ -65,26 +68,26 @@ def _as_saved(save: Save, storage: torch.UntypedStorage, value: Value) -> Tensor
     return twin
 
 
-# %% ../../nbs/source/04_engine/31_recording.ipynb #515c4cf2
-def _is_shared(value: Value) -> bool:
-    tensor = value.store.tensor
-    return tensor is not None and tensors_sharing(tensor.untyped_storage()) > 1
+# %% ../../nbs/source/04_engine/31_recording.ipynb #5c75c9e5
+def _keep_what_is_held(tape: Tape, save: Save) -> None:
+    """What the caller still holds, it may write to unseen, and autograd would see that."""
+    save.watch()
+    if (value := save.value) is None:
+        return
+    if (kept := value.store.tensor) is None:
+        if (storage := value.origin()) is not None:
+            tape.storages.keep(value, _as_saved(save, storage, value), STILL_HELD)
+    elif value.recipe is not None and is_shared(kept):
+        value.recipe, value.reason = None, STILL_HELD
 
 
 # %% ../../nbs/source/04_engine/31_recording.ipynb #0c104d41
 def close(tape: Tape, outputs: Sequence[Tensor] = ()) -> Recording:
     """Take stock at the end of the forward pass."""
-    cursor, storages, saves, saved = tape.cursor, tape.storages, tape.saves.alive(), set()
+    cursor, storages, saves = tape.cursor, tape.storages, tape.saves.alive()
     for save in saves:
-        save.watch()
-        if (value := save.value) is not None:
-            saved.add(value)
-            # What the caller still holds, it may write to unseen, and autograd would see that.
-            if value.store.tensor is None:
-                if (storage := value.origin()) is not None:
-                    storages.keep(value, _as_saved(save, storage, value), STILL_HELD)
-            elif save.witness is not None and value.recipe is not None and _is_shared(value):
-                value.recipe, value.reason = None, STILL_HELD
+        _keep_what_is_held(tape, save)
+    saved = {save.value for save in saves if save.value is not None}
     taken = hash((*cursor.trail, *[save.value and save.signs_only for save in saves]))
     if (path := tape.path) is None or path.hash != taken:
         tape.leave_path()
@@ -96,6 +99,12 @@ def close(tape: Tape, outputs: Sequence[Tensor] = ()) -> Recording:
     if claim.limit is not None and not claim.measured:
         largest = max([v.nbytes for v in storages.values if not v.external] + [1])
         claim.size, claim.scale = sorted([claim.size, largest / claim.limit.largest])
+        # Its largest value may be one that never changes, such as a cast of a weight.
+        if (growth := claim.saved / max(len(saved), 1) / claim.limit.mean) > _GROWN:
+            claim.scale = max(claim.scale, growth)
+    for value in storages.values if cursor.checking else ():
+        if value not in saved:  # what is rebuilt from it is checked
+            value.fingerprint = None
     originals = tape.undo_log.originals.values() if tape.undo_log and not tape.path else ()
     return Recording(
         path,
@@ -122,7 +131,7 @@ def drop_all(recording: Recording) -> None:
         if value.recipe is not None:
             if value.store.tensor is not None:
                 recording.revoked.add(value)
-            value.store = RECOMPUTED
+            value.drop()
 
 
 # %% ../../nbs/source/04_engine/31_recording.ipynb #07a5032e
@@ -156,7 +165,8 @@ def _fetch_later(value: Value) -> Value:
     store, producer = value.store, value.recipe
     value.store, value.fate = RECOMPUTED, RECOMPUTE_EACH_USE
     if store.signs_only:  # good enough for ReLU's own backward, but not for any other reader
-        value = dataclasses.replace(value, checksum=None)
+        value = dataclasses.replace(value)
+    value.fingerprint = None  # the forward pass has compared it with what was packed
     value.recipe = Op(producer.operator, producer.index, producer.block, func=store.fetch)
     value.recipe.outputs, value.fate = ((0, weakref.ref(value)),), RECOMPUTE_ONCE
     return value
@@ -171,7 +181,10 @@ def seal(recording: Recording, schedule: Schedule) -> None:
     for value in recording.values:
         if (tensor := (store := value.store).tensor) is not None:
             store.version = version(tensor)
-            (backward.externals if value.external else held).append(weakref.ref(value))
+            if not value.external:
+                held.append(weakref.ref(value))
+            elif not store.copied:
+                backward.externals[id(value.origin())] = weakref.ref(value)
         elif store is not RECOMPUTED:
             backward.claim.ledger.add(store, store.nbytes)
             fetched[value] = _fetch_later(value)

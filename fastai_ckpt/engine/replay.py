@@ -17,6 +17,7 @@ from ..compat.dispatch import guards, no_torch_function
 from ..compat.tensors import tensors_in, version
 from ..errors import CheckpointError
 from .claims import Claim
+from .fingerprints import Pair, compare
 from .guard import give_way, make_room
 from .layouts import copy_of
 from .schedule import PACK, RECOMPUTE_EACH_USE
@@ -50,27 +51,6 @@ def _stored(value: Value) -> Tensor:
     if store.tensor is None or store.version not in (None, version(store.tensor)):
         _refuse_changed(value.layout[2], value.block, store.version == STEPPED)
     return store.tensor
-
-
-# %% ../../nbs/source/04_engine/16_replay.ipynb #a7bc88cf
-def _verify(value: Value, op: Op, tensor: Tensor, failures: int) -> None:
-    """Raise if a rebuilt `tensor` differs from the original or, with no checksum, if it may."""
-    name = op.operator.name
-    if value.checksum is None:
-        if op.engine is not None and op.engine.is_in_doubt(op.backend, failures):
-            raise CheckpointError(
-                f"The device ran out of room for the workspace of a convolution, so the one in "
-                f"{op.block!r} may have been rebuilt by another engine, which rounds differently. "
-                "Lower the budget or the batch size, or call "
-                f"fastai_ckpt.never_replay({name!r}), and train again."
-            )
-    elif value.checksum_of(tensor) != value.checksum:
-        raise CheckpointError(
-            f"The output of {name} in {op.block!r} came out differently when it was rebuilt. "
-            "Either something wrote to it or to its inputs behind PyTorch's back (through .data, "
-            "NumPy or a custom kernel), or the kernel doesn't repeat itself. Call "
-            f"fastai_ckpt.never_replay({name!r}), and train again."
-        )
 
 
 # %% ../../nbs/source/04_engine/16_replay.ipynb #bd65905e
@@ -126,7 +106,7 @@ def _run(
     for weight in op.weights:
         if version(weight.witness) != weight.version:
             _refuse_changed(weight.data.shape, op.block, weight.version == STEPPED)
-    bases, failures = {}, len(op.backend.failures)
+    bases = {}
     for source in op.inputs:
         if source in scratch:
             reads[source] -= 1
@@ -139,15 +119,16 @@ def _run(
         bases[target] = copy_of(bases[target])  # the old value is still wanted
     made = op.call(bases) if guard is None else _guarded_call(op, bases, guard, todo)
     results = tensors_in(made) if target is None else [bases[target]]
-    if (meter := counting.meter) is not None:
+    for meter in counting.meters or ():
         meter.count_op(op.operator.name, resolve(op.args[:2], bases), results)
     for position, reference in op.outputs:
         value = reference()
         if value is None or value.recipe is not op or value.store.tensor is not None:
             continue
         tensor = results[position]
-        if value.checksum is not None or op.engine is not None:
-            _verify(value, op, tensor, failures)
+        if value.fingerprint is not None:
+            rebuilt = value.fingerprint_of(tensor)
+            compare(Pair(value.fingerprint, rebuilt, op.operator.name, op.block))
         if value.fate is PACK:
             value.pack(tensor)
         elif on_hold is not None and value.fate is not RECOMPUTE_EACH_USE:

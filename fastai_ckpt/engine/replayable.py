@@ -13,7 +13,6 @@ __all__ = [
     "SCRATCH",
     "bar",
     "barred",
-    "in_custom_function",
     "never_replay",
 ]
 
@@ -63,7 +62,7 @@ HEAVY = {"addmm", "baddbmm", "bmm", "convolution", "mm", COMPILED} | {
 }
 # What a custom autograd function makes for a foreign kernel to write into.
 SCRATCH = {"clone", "copy_", "fill_", "zero_", *_FILLS.split()}
-CUSTOM = "a custom autograd function made it"
+CUSTOM = "a custom autograd function or a foreign kernel wrote it"
 barred: dict[str, str] = {}  # operators that this process no longer replays, each with the reason
 
 
@@ -72,12 +71,6 @@ def bar(name: str, reason: str) -> None:
     """Keep the outputs of an operator from now on, and those of its in-place form."""
     name = name.removesuffix("_")
     barred[name] = barred[f"{name}_"] = reason
-
-
-# %% ../../nbs/source/04_engine/04_replayable.ipynb #6bec9c71
-def in_custom_function(name: str) -> str:
-    """The name by which to bar an operator inside custom autograd functions only."""
-    return f"custom {name}"
 
 
 # %% ../../nbs/source/04_engine/04_replayable.ipynb #970555e4

@@ -14,15 +14,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..compat.autograd import graph_is_kept, in_backward
+from ..compat.autograd import graph_is_kept, in_backward, is_foreign, running_node
 from ..compat.tensors import version, witness
 from ..errors import CheckpointError
 from .claims import Claim
+from .fingerprints import Pair, compare
 from .guard import insist
-from .layouts import Layout
+from .layouts import Layout, copy_of
 from .pending import Backward
 from .second_order import count_graph
-from .stores import RECOMPUTED
+from .stores import Kept
 from .substitution import substitute_here
 from .values import Blank, Value
 
@@ -45,6 +46,9 @@ class Save:
     unread: int | None = None  # and then, the index of that value
     signs_only: bool = False  # backward only asks which elements are positive
     stand_in: "Callable[[Save], Tensor] | None" = None  # answers for it during a rehearsal
+    read_before: bool = False  # a recipe read its value earlier, and may run after its node
+    saved_before: bool = False  # another node saved its value earlier
+    snapshot: Tensor | None = None  # the fingerprint of its value, if it must not see later writes
 
     def watch(self) -> None:
         """Follow the version from now on. Most saved tensors die unchanged, and never need to."""
@@ -57,7 +61,7 @@ class Save:
 def _drop_later_segments(claim: Claim, segment: int) -> None:
     for value in claim.kept():
         if value.recipe is not None and value.segment > segment:
-            value.store = RECOMPUTED
+            value.drop()
 
 
 # %% ../../nbs/source/04_engine/20_saves.ipynb #a1c276cc
@@ -77,6 +81,15 @@ def _fetch_guarded(save: Save, value: Value) -> Tensor:
     if claim.limit is not None:
         insist(claim, claim.scaled(claim.needs(save.block).backward), lambda: (value,))
     return base
+
+
+# %% ../../nbs/source/04_engine/20_saves.ipynb #0ba057c4
+def _lend(save: Save, value: Value, base: Tensor) -> None:
+    """A fused backward kernel may write over `base`. Other nodes see that, and recipes must not."""
+    if save.saved_before:
+        value.lent = base
+    if save.read_before and value.store.tensor is base:
+        value.store = Kept(copy_of(base), copied=True)
 
 
 # %% ../../nbs/source/04_engine/20_saves.ipynb #a40cea93
@@ -100,7 +113,9 @@ def unpack(save: Save) -> Tensor:
         return save.blank.make()
     value = save.value
     assert value is not None and save.layout is not None
-    if backward.running and backward.claim.guarded and in_backward():
+    if value.lent is not None:
+        base = value.lent
+    elif backward.running and backward.claim.guarded and in_backward():
         base = _fetch_guarded(save, value)
     elif (stored := value.store.tensor) is not None:
         base = stored
@@ -108,6 +123,10 @@ def unpack(save: Save) -> Tensor:
         base = backward.meanwhile(value)
     else:
         base = backward.rebuild(value)
+    if save.snapshot is not None:
+        compare(Pair(save.snapshot, value.fingerprint_of(base), "_log_softmax", save.block))
+    if (save.read_before or save.saved_before) and is_foreign(running_node()):
+        _lend(save, value, base)
     return base if save.layout is value.layout else value.view(base, save.layout)
 
 
@@ -147,7 +166,8 @@ class SaveLog:
         self._all.append(reference := weakref.ref(save))
         self.of.setdefault(value, []).append(reference)
 
-    def _saves_of(self, value: Value) -> list[Save]:
+    def saves_of(self, value: Value) -> list[Save]:
+        """The saves that still stand for `value`."""
         saves = [reference() for reference in self.of.get(value, ())]
         return [save for save in saves if save and save.value is value]
 
@@ -155,7 +175,7 @@ class SaveLog:
         """Watch the saves of `value`, those to come too."""
         if value not in self.exposed:
             self.exposed.add(value)
-            for save in self._saves_of(value):
+            for save in self.saves_of(value):
                 save.watch()
 
     def overwrite(self, old: Value, new: Value) -> None:
@@ -164,7 +184,7 @@ class SaveLog:
             self.exposed.add(new)
         if old in self.of:
             self.of[new] = self.of[old]
-            for save in self._saves_of(old):
+            for save in self.saves_of(old):
                 save.value, save.signs_only = new, False
 
     def alive(self) -> list[Save]:

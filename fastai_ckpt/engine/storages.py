@@ -16,26 +16,12 @@ from ..backends.registry import backend_for
 from ..compat.tensors import alias, is_weight
 from .layouts import Layout, copy_of, layout_of
 from .path import Cursor
-from .replayable import CUSTOM, bar, in_custom_function
 from .stores import RECOMPUTED, Kept
 from .values import Value
 
 # %% ../../nbs/source/04_engine/22_storages.ipynb #c5b4efe8
 CHECKPOINT, STILL_HELD = "it is a checkpoint", "your code still holds it"
 _SMALL = 16_384  # bytes: buffers up to this size are copied, as the next call may update them
-
-
-# %% ../../nbs/source/04_engine/22_storages.ipynb #0e98c04e
-def _foreign_kernel_wrote(value: Value, tensor: Tensor) -> bool:
-    """Renew the checksum of `value`, so that a write behind our back makes its replay fail.
-
-    Inside a custom function such writes are usual, and there the value can still be kept.
-    """
-    assert value.recipe is not None
-    earlier, value.checksum = value.checksum, value.checksum_of(tensor)
-    if changed := value.recipe.custom and earlier not in (None, value.checksum):
-        bar(in_custom_function(value.recipe.operator.name), CUSTOM)
-    return changed
 
 
 # %% ../../nbs/source/04_engine/22_storages.ipynb #46c07fbe
@@ -55,7 +41,10 @@ class Storages:
 
     def find(self, tensor: Tensor) -> Value | None:
         """The value that `tensor` holds now, if we have met its storage."""
-        storage = tensor.untyped_storage()
+        return self.on(tensor.untyped_storage())
+
+    def on(self, storage: torch.UntypedStorage) -> Value | None:
+        """As `find`, by the storage itself."""
         value = self._current.get(id(storage))
         return value if value is not None and value.origin() is storage else None
 
@@ -110,8 +99,6 @@ class Storages:
         cursor, layout = self._cursor, layout_of(tensor)
         if value.recipe is None or value.segment != cursor.segment:
             self.keep(value, tensor)
-        elif cursor.checking and _foreign_kernel_wrote(value, tensor):
-            self.keep(value, tensor, CUSTOM)
         cursor.trail.append(value.index)
         return value.layout if layout == value.layout else self._layouts.setdefault(layout, layout)
 
@@ -128,11 +115,6 @@ class Storages:
         for value in self._current.values():
             if not value.external:
                 value.store = RECOMPUTED
-
-    def relabel(self, block: str) -> None:
-        """Put all the values so far down to `block`."""
-        for value in self.values:
-            value.block = block
 
     def clear(self) -> None:
         """Forget every value."""

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from ..compat.autograd import running_node, sequence_nr
-from ..compat.dispatch import no_torch_function
+from ..compat.dispatch import in_vmap, no_torch_function
 from ..compat.observer import Observer
 from .schedule import Substitute
 
@@ -32,7 +32,8 @@ def substitute_here(substitutes: dict[int, Substitute]) -> None:
     """If the running node has a substitute, hand it the node's operators from here on."""
     if (node := running_node()) is None or torch.is_grad_enabled():
         return
-    if (substitute := substitutes.pop(sequence_nr(node), None)) is not None:
+    # vmap may run a kernel once for each gradient of a batch, on the same activation.
+    if (substitute := substitutes.pop(sequence_nr(node), None)) is not None and not in_vmap():
         mode = _Substituting(substitute)
         node.register_hook(lambda *_: mode.stop())
         mode.start()  # should the node raise, autograd puts this thread's modes back

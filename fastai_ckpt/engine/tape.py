@@ -14,6 +14,7 @@ from torch import Tensor
 from ..compat.autograd import next_sequence_nr
 from ..errors import CheckpointError
 from .claims import Claim
+from .drops import Drops
 from .guard import make_room
 from .operators import Operator
 from .path import Cursor, Path
@@ -40,7 +41,7 @@ class Tape:
         self.max_ops: int | None = None
         self.cursor, self.backward = Cursor(), Backward(claim)
         self.storages, self.saves = Storages(self.cursor), SaveLog()
-        self.claim = self.backward.claim
+        self.claim, self.drops = self.backward.claim, Drops(self.storages)
         self.undo_log: UndoLog | None = None
         self.first_node, self._segment = next_sequence_nr(), 0
 
@@ -67,7 +68,8 @@ class Tape:
             claim.position = index
             make_room(claim, claim.scaled(claim.needs(cursor.block).forward))
         cursor.trail.append(operator)
-        return Op(operator, index, cursor.block, len(self.storages.freed))
+        place = index - cursor.block_start
+        return Op(operator, index, cursor.block, len(self.storages.freed), place)
 
     def place(self, value: Value, tensor: Tensor) -> None:
         """Keep or pack a new value if the schedule says so."""

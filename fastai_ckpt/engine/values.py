@@ -20,6 +20,7 @@ from ..backends.registry import HOST
 from ..compat.flags import Flags
 from ..compat.tensors import alias
 from .fallbacks import EngineChoice
+from .fingerprints import fingerprint
 from .layouts import Layout, layout_of, on_storage
 from .operators import Kwargs, Operator
 from .packing import Codec
@@ -43,15 +44,17 @@ class Value:
     block: str
     segment: int
     external: bool = False  # its storage is older than the forward pass
-    readers: int = 0
+    readers: int = 0  # recipes
+    read_outside: bool = False  # by a recipe outside any custom autograd function
     # How it can be made again
     recipe: "Op | None" = None
     reason: str = ""  # why it has no recipe
-    checksum: int | None = None
+    fingerprint: Tensor | None = None  # which it must have again when it is rebuilt
     # How it waits
     codec: Codec | None = None
     fate: Fate = RECOMPUTE_ONCE
     store: Store = RECOMPUTED
+    lent: Tensor | None = None  # what its saves share, once a foreign kernel may have written to it
     burden: int = 0  # the effort of the dropped values that would be rebuilt from it
     upstream: int = 0  # the effort of rebuilding it, when that was last worked out
 
@@ -63,9 +66,15 @@ class Value:
             return base.as_strided(layout[2], layout[3], layout[1])
         return on_storage(base.untyped_storage(), layout)
 
-    def checksum_of(self, tensor: Tensor) -> int:
-        """The checksum that this value would have if `tensor` held it."""
-        return self.backend.checksum(tensor.untyped_storage(), self.nbytes)
+    def fingerprint_of(self, tensor: Tensor) -> Tensor:
+        """The fingerprint that this value would have if `tensor` held it."""
+        return fingerprint(tensor.untyped_storage(), self.nbytes)
+
+    def drop(self) -> None:
+        """Let go of this value, which has a recipe. If it is in memory, it leaves a fingerprint."""
+        if (tensor := self.store.tensor) is not None:
+            self.fingerprint = self.fingerprint_of(tensor)
+        self.store = RECOMPUTED
 
     def hold(self, tensor: Tensor) -> None:
         """Keep this value, which `tensor` holds with any layout. Its recipe stays."""
@@ -77,6 +86,7 @@ class Value:
         """Store `tensor`, which holds this value, in fewer bits if it can be."""
         if self.codec is not None:
             self.store = Packed(self.codec, tensor, self.layout)
+            self.fingerprint = self.fingerprint_of(tensor)
 
 
 # %% ../../nbs/source/04_engine/12_values.ipynb #a6a4f050
@@ -135,6 +145,7 @@ class Op:
     index: int
     block: str
     freed: int = 0  # how many of the tape's storages had died before it
+    place: int = 0  # how many ops of its block came before it
     func: Callable[..., Any] | None = None  # what to replay, if anything
     args: Sequence[Any] = ()
     kwargs: Kwargs | None = None
@@ -146,7 +157,6 @@ class Op:
     flags: Flags | None = None
     random: RandomState | None = None
     engine: EngineChoice | None = None  # if it is a convolution
-    custom: bool = False  # it ran inside a custom autograd function
     seconds: float = 0.0
     tried: bool = False  # it was run a second time, to see whether it repeats
 

@@ -56,7 +56,7 @@ class Weights:
         return self._by_storage.pop(id(storage), [])
 
     def rescue(self, storage: torch.UntypedStorage) -> None:
-        """Move the readers of `storage` to a copy, before the forward pass writes to it."""
+        """Move the readers of `storage` to a copy, before a forward pass writes to it."""
         if readers := self._take(storage):
             with unobserved():
                 copy = storage.clone()

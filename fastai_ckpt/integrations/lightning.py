@@ -7,7 +7,7 @@ __all__ = ["GradientCheckpointCallback"]
 
 # %% ../../nbs/source/14_integrations/lightning.ipynb #a481a6ec
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -25,8 +25,6 @@ class GradientCheckpointCallback(LoopCallback, Callback):
     It takes the arguments of fastai's callback.
     """
 
-    _open: ExitStack | None = None  # for the length of one batch
-
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         if self._on and not module.automatic_optimization:
             raise CheckpointError(
@@ -39,28 +37,45 @@ class GradientCheckpointCallback(LoopCallback, Callback):
                 "This callback can't checkpoint a LightningModule that is compiled whole. Compile "
                 "the network inside it, or that network's blocks."
             )
-        self._begin_fit()
+        loops, stack = trainer.fit_loop.epoch_loop, self._begin_fit()
+        training = (
+            loops.automatic_optimization
+            if module.automatic_optimization
+            else loops.manual_optimization
+        )
+        wrap_method(training, "run", functools.partial(self._train, trainer, module), stack)
+        wrap_method(loops.val_loop, "run", functools.partial(self._validate, module), stack)
 
-    def on_train_batch_start(
-        self, trainer: Trainer, module: LightningModule, batch: Any, number: int
-    ) -> None:
+    def on_train_end(self, *_: Any) -> None:
+        self._end_fit()
+
+    on_exception = on_train_end
+
+    def _train(
+        self, trainer: Trainer, module: LightningModule, run: Callable[..., Any], *args: Any
+    ) -> Any:
+        # The last of `args` has the arguments of `training_step`: first a batch, or its iterator.
+        batch = next(iter(args[-1].values()))
+        batch = () if isinstance(batch, Iterator) else batch
+
         def checkpointed(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             return self._forward(module, functools.partial(step, *args, **kwargs), batch)
 
-        stack = self._open = ExitStack()
-        wrap_method(module, "training_step", checkpointed, stack)
         optimizer = next(iter(trainer.optimizers), None)
-        stack.enter_context(self._batch(module, optimizer, batch, (trainer.current_epoch, number)))
+        place = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.completed
+        holders = vars(trainer)["callbacks"]
+        with ExitStack() as stack:
+            wrap_method(module, "training_step", checkpointed, stack)
+            return self._batch(module, optimizer, holders, batch, place, lambda: run(*args))
+
+    def _validate(self, module: LightningModule, run: Callable[[], Any]) -> Any:
+        with self._validating(module, "Lower the batch size of its loader."):
+            return run()
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
-        self._before_backward(loss)
+        if self.log_memory:
+            self._meter.before_backward([loss])
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        self.on_exception()
         for name, peak in self._take_peak().items():
-            module.log(name, peak, on_step=True, on_epoch=False)
-
-    def on_exception(self, *_: Any) -> None:
-        if self._open is not None:
-            self._open.close()
-            self._open = None
+            module.log(name, peak, on_step=True, on_epoch=False, batch_size=1)

@@ -7,8 +7,9 @@ __all__ = ["LoopCallback", "wrap_method"]
 
 # %% ../../nbs/source/14_integrations/loop.ipynb #8d2d4e63
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import pandas as pd
@@ -18,16 +19,16 @@ from torch import Tensor, nn
 from ..backends.instruments import Meter
 from ..backends.registry import backend_of
 from ..checkpointer.core import Checkpointer
-from ..checkpointer.step import TrainingStep
+from ..checkpointer.step import TrainingStep, this_thread, within
 from ..compat.modules import all_modules, any_compiled, buffers_of, parameters_of
 from ..compat.tensors import held_tensors
-from ..measure.workload import Loop
-from ..planning.memory import OptimizerMemory
+from ..measure.full_device import explained
+from ..measure.workload import Loop, Workload, held_by
 from ..report.history import History
 from ..report.plan import Plan
 from ..strategies.base import Strategy
 from ..strategies.memory_aware import BestEffort, strategy_from
-from .fastai.optimizers import measure_optimizer, state_of
+from .fastai.optimizers import measure_optimizer
 
 # %% ../../nbs/source/14_integrations/loop.ipynb #0cc262ce
 _T = TypeVar("_T")
@@ -44,9 +45,24 @@ def wrap_method(owner: object, name: str, around: Callable[..., Any], stack: Exi
     attributes[name] = functools.wraps(original)(functools.partial(around, original))
 
 
+# %% ../../nbs/source/14_integrations/loop.ipynb #84aeb085
+def _meter_for(model: nn.Module, loop: Loop) -> Meter:
+    modules, others = all_modules(model), loop.others()
+
+    def residents() -> list[Tensor]:
+        return parameters_of(modules) + buffers_of(modules) + loop.optimizer.present() + others
+
+    return backend_of(model.parameters()).meter(residents, any_compiled(modules))
+
+
 # %% ../../nbs/source/14_integrations/loop.ipynb #6a8b711b
 class LoopCallback:
     """The arguments, the history and the plan of fastai's `GradientCheckpointCallback`."""
+
+    # For the length of a fit
+    _wrappers: ExitStack | None = None
+    _loop: Loop | None = None
+    _meter = Meter()
 
     def __init__(
         self,
@@ -61,11 +77,9 @@ class LoopCallback:
         self.strategy = strategy_from(strategy, budget, ratio, exact) or BestEffort()
         self.enabled, self.log_memory = enabled, log_memory
         self._checkpointer, self._history = Checkpointer(self.strategy), History()
-        self._optimizer: OptimizerMemory | None = None
-        self._meter = Meter()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_optimizer": None, "_meter": Meter()}
+        return {**vars(self), "_loop": None, "_meter": Meter(), "_wrappers": None}
 
     @property
     def plan(self) -> Plan | None:
@@ -81,40 +95,53 @@ class LoopCallback:
     def _on(self) -> bool:
         return self.enabled and self.strategy.drops
 
-    def _begin_fit(self) -> None:
+    def _begin_fit(self) -> ExitStack:
+        """Return a stack that is closed when this fit ends."""
+        self._end_fit()  # which a fit that raised may not have come to
         self._history.fit += 1
-        self._optimizer = None
+        self._wrappers = ExitStack()
+        return self._wrappers
 
-    @contextmanager
+    def _end_fit(self) -> None:
+        if self._wrappers is not None:
+            self._wrappers.close()
+        self._wrappers, self._loop, self._meter = None, None, Meter()
+
     def _batch(
-        self, model: nn.Module, optimizer: Any, batch: object, place: tuple[int, int]
-    ) -> Iterator[None]:
-        """Around the forward and the backward pass of one batch."""
-        backend = backend_of(model.parameters())
-        if self._optimizer is None:
-            modules, self._optimizer = all_modules(model), measure_optimizer(optimizer)
-            self._meter = backend.meter(
-                lambda: parameters_of(modules) + buffers_of(modules) + state_of(optimizer),
-                any_compiled(modules),
-            )
+        self,
+        model: nn.Module,
+        optimizer: Any,
+        holders: Sequence[object],
+        batch: object,
+        place: tuple[int, int],
+        train: Callable[[], _T],
+    ) -> _T:
+        """Call `train` for one batch. `holders` may have tensors, such as a teacher's weights."""
+        if self._loop is None:
+            others = functools.partial(held_by, [each for each in holders if each is not self])
+            self._loop = Loop(measure_optimizer(optimizer), others=others)
+            self._meter = _meter_for(model, self._loop)
+        workload = Workload(all_modules(model), held_tensors(batch), self._loop)
         meter = self._meter if self.log_memory else Meter()
         step = TrainingStep(replaying=self._on, governing=True)
-        try:
-            with self._history.batch(backend, meter, held_tensors(batch), place, 0, self._on):
-                step.start()
-                yield
-        finally:
-            step.stop()
+        if self._on and self.strategy.plans:
+            train = functools.partial(explained, workload, train)
+        with self._history.batch(workload.backend, meter, workload.inputs, place, 0, self._on):
+            return within(step.start, train, step.stop)
 
-    def _forward(self, model: nn.Module, forward: Callable[[], _T], batch: object) -> _T:
-        """Call `forward`, which runs `model` on `batch` as far as the loss."""
-        if not (self._on and self._optimizer and torch.is_grad_enabled()):
+    def _forward(
+        self, model: nn.Module, forward: Callable[[], _T], batch: object, to_loss: bool = True
+    ) -> _T:
+        """Call `forward`, which runs `model` on `batch`, and perhaps on `to_loss`."""
+        if not (self._on and self._loop and torch.is_grad_enabled()) or this_thread.running:
             return forward()
-        return self._checkpointer.record(model, forward, batch, Loop(self._optimizer))
+        loop = replace(self._loop, includes_loss=to_loss)
+        return self._checkpointer.record(model, forward, batch, loop)
 
-    def _before_backward(self, loss: Tensor) -> None:
-        if self.log_memory:
-            self._meter.before_backward(loss)
+    def _validating(self, model: nn.Module, fix: str) -> AbstractContextManager[None]:
+        if not (self._on and self._loop):
+            return nullcontext()
+        return self._checkpointer.validating(model, (), self._loop, fix)
 
     def _take_peak(self) -> dict[str, float]:
         """What to log: the highest peak, in bytes, since this was last called."""

@@ -12,17 +12,21 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
+from ..checkpointer.step import this_thread
 from ..errors import CheckpointError
+from .extra_passes import ExtraPasses
 from .loop import LoopCallback, wrap_method
+from .own_switch import OwnSwitch
 
-# %% ../../nbs/source/14_integrations/transformers.ipynb #ab146094
-_OWN_SWITCH = (
-    "The model's own gradient checkpointing is on too. fastai_ckpt acts in its place, and leaves "
-    "it off during each training step. Remove gradient_checkpointing=True, or the call of "
-    "gradient_checkpointing_enable(), to silence this."
+# %% ../../nbs/source/14_integrations/transformers.ipynb #ef7cb7b7
+_SMALLER = "Lower per_device_eval_batch_size, or set eval_accumulation_steps."
+_UNSEEN = (
+    "Nothing was checkpointed: this training_step calls neither compute_loss nor the model itself. "
+    "Wrap the part that it does call in CheckpointModule, in place of the callback."
 )
 
 
@@ -44,21 +48,17 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
     It takes the arguments of fastai's callback. The model is not changed, so nor is what is saved.
     """
 
-    _wrappers: ExitStack | None = None
+    _passes = 0  # of the running step
+    _in_pass = False  # true even if that pass has stood down
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
-        self.on_train_end()  # which a fit that raised has not called
-        self._begin_fit()
-        trainer, self._wrappers = _calling_trainer(), ExitStack()
-        wrap_method(
-            trainer, "training_step", functools.partial(self._step, trainer), self._wrappers
-        )
-        wrap_method(trainer, "log", self._log, self._wrappers)
+        trainer, stack, self._switch = _calling_trainer(), self._begin_fit(), OwnSwitch()
+        wrap_method(trainer, "training_step", functools.partial(self._step, trainer), stack)
+        wrap_method(trainer, "evaluate", functools.partial(self._evaluate, trainer), stack)
+        wrap_method(trainer, "log", self._log, stack)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
-        if self._wrappers is not None:
-            self._wrappers.close()
-            self._wrappers = None
+        self._end_fit()
 
     def _step(
         self,
@@ -69,28 +69,55 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        optimizer = getattr(
-            trainer.optimizer, "optimizer", trainer.optimizer
-        )  # accelerate wraps it
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # accelerate's
+        holders = [each for each in vars(trainer).values() if isinstance(each, nn.Module | Tensor)]
+        holders += trainer.callback_handler.callbacks
         place = int(trainer.state.epoch or 0), trainer.state.global_step
+        extra_pass = functools.partial(self._pass, model, to_loss=False)
+        train = functools.partial(step, model, inputs, *args, **kwargs)
         with ExitStack() as stack:
-            for module in model.modules() if self._on else ():
-                if vars(module).get("gradient_checkpointing") is True:
-                    self._checkpointer.scheduler.warn_once(_OWN_SWITCH)
-                    stack.callback(vars(module).update, gradient_checkpointing=True)
-                    vars(module)["gradient_checkpointing"] = False
             wrap_method(trainer, "compute_loss", self._loss, stack)
-            stack.enter_context(self._batch(model, optimizer, inputs, place))
-            return step(model, inputs, *args, **kwargs)
+            wrap_method(trainer.accelerator, "backward", self._backward, stack)
+            if self._on:
+                stack.callback((extra := ExtraPasses(model, self._checkpointer, extra_pass)).detach)
+                extra.attach()
+            self._passes = 0
+            loss = self._batch(model, optimizer, holders, inputs, place, train)
+        if self._on and not self._passes:
+            self._checkpointer.scheduler.warn_once(_UNSEEN)
+        return loss
+
+    def _pass(
+        self, model: nn.Module, forward: Callable[[], Any], inputs: object, to_loss: bool
+    ) -> Any:
+        def without_switch() -> Any:
+            with self._switch.replaced(this_thread.running):
+                return forward()
+
+        if self._in_pass or not (self._on and torch.is_grad_enabled()):
+            return forward()
+        try:
+            self._in_pass, self._passes = True, self._passes + 1
+            return self._forward(model, without_switch, inputs, to_loss)
+        finally:
+            self._in_pass = False
 
     def _loss(
         self, compute: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
     ) -> Any:
-        loss = self._forward(
-            model, functools.partial(compute, model, inputs, *args, **kwargs), inputs
-        )
-        self._before_backward(loss[0] if isinstance(loss, tuple) else loss)
-        return loss
+        forward = functools.partial(compute, model, inputs, *args, **kwargs)
+        return self._pass(model, forward, inputs, to_loss=True)
+
+    def _backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
+        if self.log_memory:
+            self._meter.before_backward([loss])
+        backward(loss, **kwargs)
+
+    def _evaluate(
+        self, trainer: Any, evaluate: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        with self._validating(trainer.model, _SMALLER):
+            return evaluate(*args, **kwargs)
 
     def _log(
         self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any

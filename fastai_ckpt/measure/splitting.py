@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..backends.registry import backend_for
 from ..engine.convolution import Cuts, batch_gradient, circumstances, weight_gradients
+from ..engine.fingerprints import fingerprint
 from ..engine.operators import Args
 from ..engine.values import Blank
 from ..planning.cost_model import Split
@@ -29,16 +30,16 @@ _PIECES = 8
 class _Trial(NamedTuple):
     pieces: int
     cost: Cost
-    results: list[Any]  # the strides and the checksum of each
+    results: list[Any]  # the strides and the fingerprint of each
 
 
 # %% ../../nbs/source/07_measure/07_splitting.ipynb #a65f88ad
 def _try(gradients: Callable[[int], Sequence[Tensor | None]], pieces: int, bench: Bench) -> _Trial:
     made: list[Tensor | None] = []
     cost = bench.cost_of(lambda: made.extend(gradients(pieces)))
-    checksum = bench.backend.checksum
     results = [
-        t is not None and (t.stride(), checksum(t.untyped_storage(), t.nbytes)) for t in made
+        t is not None and (t.stride(), fingerprint(t.untyped_storage(), t.nbytes).tolist())
+        for t in made
     ]
     return _Trial(pieces, cost, results)
 
@@ -88,7 +89,8 @@ class Splitter:
         if any(0 in item.layout[3] or item.layout[1] for item in self._sketch[:3]):
             return None  # a view of something larger, which stand-ins can't stand for
         under, trials = self._tried
-        weights, batch = (_best(each, exact) for each in trials)
+        unproven = exact and self._sketch[1].layout[0].itemsize < 4
+        weights, batch = (_best(each[:1] if unproven else each, exact) for each in trials)
         batch_bytes, weight_bytes = (item.nbytes for item in self._sketch[1:3])
         second = batch.cost.peak + 2 * weight_bytes * bool(weights.results)
         burst = max(weights.cost.peak, second)

@@ -11,7 +11,8 @@ import math
 from collections import defaultdict
 
 from ..backends.base import Backend
-from ..compat.tensors import bytes_of, tensors_sharing
+from ..compat.tensors import bytes_of, is_shared
+from ..engine.fingerprints import fingerprint_bytes
 from ..engine.recording import Recording
 from ..engine.values import Op, Value
 from ..planning.cost_model import Activation, CostModel, Moment, Recipe
@@ -138,9 +139,9 @@ def _add_backward(costs: CostModel, recording: Recording, nodes: list[Rehearsed]
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #cc58ca48
 def _survives(value: Value) -> bool:
     """Whether anyone but us still holds the storage of `value`."""
-    storage, kept = value.origin(), value.store.tensor
-    ours = kept is not None and kept.untyped_storage() is storage
-    return storage is not None and tensors_sharing(storage) > ours
+    if (kept := value.store.tensor) is not None and kept.untyped_storage() is value.origin():
+        return is_shared(kept)
+    return value.origin() is not None
 
 
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #802820bf
@@ -177,10 +178,16 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
         else:
             after = bisect.bisect_right(freed_before, died[id(value.origin)])
             activation.held_until = max(after - 1, value.born)
+    # A saved value may get a fingerprint, and another whenever it is rebuilt; all are copied once.
+    fingerprints = sum(
+        fingerprint_bytes(activation.nbytes) * (2 + 2 * len(activation.saved_at))
+        for activation in costs.activations
+        if activation.saved_at
+    )
     # The last step's survivors may live into this forward pass, and `catch_up` runs beside
     # this step's.
     for at, moment in enumerate(costs.moments):
-        moment.overhead += _SCALARS + recording.backward.weights.rescued_bytes
+        moment.overhead += _SCALARS + fingerprints + recording.backward.weights.rescued_bytes
         moment.overhead += (costs.survivor_bytes + recording.undo_bytes) * (at < costs.turn)
 
 

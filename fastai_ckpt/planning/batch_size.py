@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from .forecast import Forecast
+from .pieces import in_pieces
 from .progress import Progress
 from .search import leanest
 from .simulate import Simulation
@@ -75,7 +76,7 @@ def measured_sizes(forecast: Forecast, budget: int, measure: Measure, most: int)
         progress.update(f"measured a batch of {bs}", run / _MOST_RUNS)
         guess = (fits + bs) // 2
         if latest is not None:
-            roomy = _with_headroom(latest)
+            roomy = _with_headroom(replace(latest, step=in_pieces(latest.step, True, progress)))
             sizes = _estimate(roomy, budget, leanest(roomy.costs, progress), progress)
             plain = max(plain, min(sizes.plain, bs))  # scaling down errs on the safe side
             guess = int(bs * (sizes.checkpointed / bs) ** (1 / _power(latest, earlier)) + 1e-6)

@@ -45,8 +45,10 @@ def describe_step(limit: Limit, forecast: Forecast, plan: Simulation) -> Limit:
     limit.inference = int(Profile(costs).bytes[: costs.turn + 1].max())
     limit.saved = sum(each.nbytes for each in costs.activations if each.saved_at)
     limit.largest = max([each.nbytes for each in costs.activations] + [1])
+    limit.mean = max(limit.saved, 1) / max(sum(bool(a.saved_at) for a in costs.activations), 1)
     limit.waiting = costs.survivor_bytes + (0 if limit.ratio else costs.loss_bytes + static.batch)
     limit.gradients, limit.resident = static.gradients, static.resident + costs.survivor_bytes
+    limit.state = static.optimizer
     if limit.ratio:  # the guard adds its share of what is saved
         limit.nbytes = max(limit.nbytes, plan.peak) - int(limit.ratio * limit.saved)
     return limit

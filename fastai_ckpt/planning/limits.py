@@ -11,10 +11,12 @@ __all__ = [
     "smallest_budget",
     "within_budget",
     "within_ratio",
+    "within_room",
 ]
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #a06a67c1
 import math
+from dataclasses import replace
 
 from ..errors import BudgetError
 from ..sizes import format_size
@@ -56,6 +58,19 @@ def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulatio
     return plan if plan.peak <= limit else relaxed(plan, progress)
 
 
+# %% ../../nbs/source/06_planning/12_limits.ipynb #1ff257b1
+def within_room(costs: CostModel, room: int, exact: bool, progress: Progress) -> Simulation:
+    """The fastest plan within `room`, or one that passes it only at the moments when it has to."""
+    if (plan := _fastest(costs, room, exact, progress)).peak <= room:
+        return plan
+    moments = [
+        replace(moment, overhead=moment.overhead - max(level - room, 0))
+        for moment, level in zip(plan.costs.moments, plan.profile.tolist(), strict=True)
+    ]
+    levelled = Simulation(replace(plan.costs, moments=moments), dict(enumerate(plan.fates)))
+    return Simulation(plan.costs, dict(enumerate(relaxed(levelled, progress).fates)))
+
+
 # %% ../../nbs/source/06_planning/12_limits.ipynb #284fbde2
 def _if_inexact(costs: CostModel, limit: int, exact: bool, progress: Progress) -> str:
     """A sentence for an error, if `exact=False` would keep the step within `limit`."""
@@ -86,11 +101,13 @@ def smallest_budget(forecast: Forecast, lean: Simulation) -> int:
 # %% ../../nbs/source/06_planning/12_limits.ipynb #1d9ba856
 def refuse_budget(forecast: Forecast, budget: int, progress: Progress) -> BudgetError:
     """The error for a budget that no plan meets, with a budget and a batch size that work."""
-    lean = leanest(forecast.costs, progress)
-    min_budget = smallest_budget(forecast, lowest(forecast.costs, forecast.exact, progress))
+    lean = lowest(forecast.costs, forecast.exact, progress)
+    min_budget = smallest_budget(forecast, lean)
     room = forecast.allowance(budget)
     room *= room >= forecast.costs.planning_peak()
-    max_bs = forecast.largest_batch(budget, lean.chosen_fates(), progress)
+    max_bs = forecast.largest_batch(
+        budget, leanest(forecast.costs, progress).chosen_fates(), progress
+    )
     static = forecast.static
     smaller = (
         f"or a batch size of at most {max_bs} (GradientAccumulation can make up the difference)"
@@ -99,9 +116,10 @@ def refuse_budget(forecast: Forecast, budget: int, progress: Progress) -> Budget
         f"{format_size(static.resident - static.batch)}, and kernels need room to work"
     )
     return BudgetError(
-        f"A batch of {forecast.bs} doesn't fit a budget of {format_size(budget)}. Use a budget of "
-        f"at least {format_size(min_budget, round_up=True)}, {smaller}."
-        + _if_inexact(forecast.costs, room, forecast.exact, progress),
+        # accelerate lowers the batch size if it finds " out of memory." in a message.
+        f"A batch of {forecast.bs} doesn't fit a budget of {format_size(budget)}, and would run "
+        f"out of memory. Use a budget of at least {format_size(min_budget, round_up=True)}, "
+        f"{smaller}." + _if_inexact(forecast.costs, room, forecast.exact, progress),
         min_budget,
         max_bs,
     )

@@ -9,6 +9,7 @@ __all__ = ["OptimizerMemory", "StaticMemory"]
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 
 # %% ../../nbs/source/06_planning/10_memory.ipynb #f7885a86
@@ -19,7 +20,7 @@ class OptimizerMemory:
     state: float = 2.0  # for each byte of the weights that train
     workspace: float = 3.0  # for each byte of the largest of them
     together: float = 1.0  # more workspace for each byte of them all, if it steps them at once
-    present: Callable[[], int] = dataclasses.field(default=lambda: 0, compare=False)  # state so far
+    present: Callable[[], list[Any]] = dataclasses.field(default=list, compare=False)  # its tensors
 
 
 # %% ../../nbs/source/06_planning/10_memory.ipynb #05e8602b

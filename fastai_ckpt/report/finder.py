@@ -16,9 +16,8 @@ from matplotlib.axes import Axes
 from ..engine.schedule import Timeline
 from ..planning.batch_size import BatchSizes, estimated_sizes
 from ..planning.forecast import Forecast
-from ..planning.limits import smallest_budget, within_budget
+from ..planning.limits import lowest, smallest_budget, within_budget
 from ..planning.progress import Progress
-from ..planning.search import leanest
 from ..planning.simulate import Simulation
 from ..sizes import as_typed, format_size, round_size
 from ..strategies.base import Strategy
@@ -172,7 +171,7 @@ def report_on(
     forecast: Forecast, budget: int, sizes: BatchSizes | None = None, samples: int | None = None
 ) -> MemoryReport:
     """Plan the step of `forecast` for a range of budgets. By default the `sizes` are estimated."""
-    plan = lean = leanest(forecast.costs, progress := Progress())
+    plan = lean = lowest(forecast.costs, forecast.exact, progress := Progress())
     table, sizes = (
         _tradeoff(forecast, budget, lean, progress),
         sizes or estimated_sizes(forecast, budget),

@@ -57,7 +57,6 @@ class History:
         self.rows: list[tuple[Any, ...]] = []  # the latest end with a stopwatch, not with seconds
         self.fit = -1
         self.epoch_peak = math.nan
-        self.validation_peak = 0  # of this epoch too
 
     def __getstate__(self) -> dict[str, Any]:
         self._read_stopwatches()
@@ -100,5 +99,3 @@ class History:
             self._read_stopwatches(_LAG)
             if reading.peak_bytes is not None:
                 self.epoch_peak = max(reading.peak_bytes, self.epoch_peak)
-                if not training:
-                    self.validation_peak = max(reading.peak_bytes, self.validation_peak)

@@ -9,6 +9,7 @@ __all__ = ["Strategy", "check_strategy"]
 from collections import Counter
 from typing import ClassVar
 
+from ..backends.base import Backend
 from ..blocks.structure import Block, Structure
 from ..engine.recording import Recording
 from ..engine.schedule import Schedule
@@ -62,6 +63,10 @@ class Strategy:
     def bind(self, structure: Structure) -> set[str]:
         """Check that this fits a model, and return the names whose inputs it also keeps."""
         return set()
+
+    def budget_on(self, backend: Backend) -> int | None:
+        """The budget that the user has named, in bytes, if there is one."""
+        return None
 
     def prepare(self, workload: Workload) -> None:
         """Get ready for a forward pass that has no schedule yet."""

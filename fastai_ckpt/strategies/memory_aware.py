@@ -12,6 +12,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from fastai_ckpt.planning.limits import (
     below_blocks,
@@ -20,6 +21,7 @@ from fastai_ckpt.planning.limits import (
     refuse_ratio,
     within_budget,
     within_ratio,
+    within_room,
 )
 
 from ..backends.base import Backend
@@ -28,18 +30,20 @@ from ..engine.claims import OF_FREE_MEMORY
 from ..engine.limit import ROOMY, Limit
 from ..engine.recording import Recording
 from ..engine.schedule import Prediction, Schedule
+from ..measure.full_device import too_large
 from ..measure.workload import Workload
 from ..planning.cost_model import CostModel
 from ..planning.forecast import Forecast
 from ..planning.guarding import describe_step
 from ..planning.pieces import substitutes_for
 from ..planning.progress import Progress
-from ..planning.search import fastest, relaxed
+from ..planning.search import relaxed
 from ..planning.simulate import Simulation
 from ..sizes import Share, as_typed, format_size, parse_size, to_bytes
 from .base import Strategy, check_strategy
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #81abda18
+_CROWDED = 0.5  # of a device: from there up, holes in its allocator may deny a step its room
 _BUDGET_LIKE = re.compile(r"^\s*([\d.]|min|low)", re.IGNORECASE)  # and not the name of a strategy
 # The budgets that need no number, each with the way to its plan.
 AIMS: dict[object, Callable[[CostModel, bool, Progress], Simulation]] = {
@@ -58,13 +62,14 @@ def resolve_budget(budget: int | Share | None, backend: Backend, forecast: Forec
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #bd6e5add
 def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule:
-    """`plan` as the engine follows it, with the means to plan again for a smaller room."""
+    """`plan` as the engine follows it, with the means to plan again for another room."""
 
     def replan(room: int) -> Schedule | None:
-        tighter = fastest(plan.costs, room, Progress()) if room >= limit.least else None
-        if tighter is None or tighter.peak > room:
+        if room < limit.least:
             return None
-        return _schedule_of(tighter, forecast, replace(limit, peak=tighter.peak, room=math.inf))
+        other = within_room(forecast.costs, room, forecast.exact, Progress())
+        fits = other.peak <= room
+        return _schedule_of(other, forecast, replace(limit, peak=other.peak)) if fits else None
 
     seconds = defaultdict[str, float](float)
     for recipe, effect in zip(plan.costs.recipes, plan.effects, strict=True):
@@ -81,6 +86,64 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
     )
 
 
+# %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #74ca43be
+def _room_on_device(forecast: Forecast, capacity: int) -> int:
+    """What a step may take of a device that has `capacity`, with the guard's margin and 3% more."""
+    free = capacity - forecast.static.resident - forecast.step.survivor_bytes
+    return int(0.97 * OF_FREE_MEMORY * free / forecast.fragmentation)
+
+
+# %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #a26e1b80
+def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation) -> None:
+    """Raise now for what would run out at the optimizer's first step, or in the step after it.
+
+    Only what is certain counts. A step that may fit is tried.
+    """
+    static, costs = forecast.static, plan.costs
+    moments = zip(costs.needs(), costs.moments, strict=True)
+    floor = max(need - moment.overhead - moment.guessed for need, moment in moments)
+    state, stepping = (static.optimizer, static.stepping) if workload.knows_optimizer else (0, 0)
+    step = max(floor - costs.loss_bytes, static.gradients + stepping)
+    need = static.weights + static.other + state + step
+    if need > (capacity := workload.capacity(static)):
+        raise too_large(workload, static, capacity, f"it needs {format_size(need)} or more")
+
+
+# %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #39dd677c
+def _fit_budget(
+    strategy: "MemoryAware", workload: Workload, forecast: Forecast, budget: int, progress: Progress
+) -> tuple[Simulation, Limit, str]:
+    """The plan for a budget in bytes, its limit, and a warning if it falls short."""
+    limit, warning, spare = strategy.limit(forecast, budget), "", workload.unseen_bytes()
+    if spare and (plan := within_budget(forecast, budget - spare, progress)):  # if it can be had
+        limit.nbytes = forecast.allowance(budget - spare)
+    else:
+        plan, warning = strategy.choose(forecast, budget, progress)
+    if workload.backend.frugal:
+        workload.backend.make_room(forecast.peak(plan))
+    return plan, limit, warning
+
+
+# %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #55b0e236
+def _fit_device(
+    strategy: "MemoryAware", workload: Workload, forecast: Forecast, progress: Progress
+) -> tuple[Simulation, Limit, str]:
+    """The same for a ratio or an aim, or for what the device holds if that is less."""
+    limit = strategy.limit(forecast, None)
+    room = _room_on_device(forecast, workload.capacity(forecast.static))
+    plan, warning = None, ""
+    if limit.strict or limit.nbytes <= room:
+        plan, warning = strategy.choose(forecast, None, progress)
+    if plan is None or plan.peak > room:
+        plan, warning = within_room(forecast.costs, room, forecast.exact, progress), ""
+        _refuse_if_hopeless(workload, forecast, plan)
+        if not limit.strict:  # a limit in bytes, so that a smaller batch can follow the same plan
+            return plan, Limit("the device", max(room, plan.peak), strict=False, aim=True), ""
+    if limit.aim:
+        limit.ratio = plan.peak / int(forecast.costs.plain_profile().max())
+    return plan, limit, warning
+
+
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #12ebc4e4
 @dataclass(frozen=True, init=False)
 class MemoryAware(Strategy):
@@ -90,7 +153,8 @@ class MemoryAware(Strategy):
     `"min"` takes the least that can be reached, and `"low"` a little less than a checkpoint at each
     block would, which is much faster.
     `ratio` limits the peak of a step, above the weights, gradients, optimizer state and batch, to
-    that share of plain training's. With neither, the budget is 85% of what is free.
+    that share of plain training's. With neither, the budget is 85% of what is free. A ratio,
+    `"min"` and `"low"` go lower still if the device needs that.
     `exact=False` lets the gradients of a convolution round differently, if the limit needs that.
     """
 
@@ -126,10 +190,14 @@ class MemoryAware(Strategy):
             return None
         return resolve_budget(self.budget, backend, forecast)
 
+    def budget_on(self, backend: Backend) -> int | None:
+        named = self.budget is not None and not isinstance(self.budget, str)
+        return to_bytes(cast(int | Share, self.budget), backend.total_memory) if named else None
+
     def prepare(self, workload: Workload) -> None:
+        workload.backend.expect_crowding(None)
         if not (self.ratio or isinstance(self.budget, str)):
-            most = self.budget and to_bytes(self.budget, workload.backend.total_memory)
-            workload.backend.make_room(most or math.inf)
+            workload.backend.make_room(self.budget_on(workload.backend) or math.inf)
 
     def choose(
         self, forecast: Forecast, budget: int | None, progress: Progress
@@ -159,19 +227,13 @@ class MemoryAware(Strategy):
     def schedule(self, workload: Workload, recording: Recording) -> Schedule:
         progress, backend = Progress(), workload.backend
         forecast = replace(workload.forecast(recording, progress), exact=self.exact)
-        budget = self.bytes_for(forecast, backend)
-        plan, warning, limit = None, "", self.limit(forecast, budget)
-        limit.watches_device = self.budget is None and not self.ratio and workload.allocated > 0
+        if (budget := self.bytes_for(forecast, backend)) is None:
+            plan, limit, warning = _fit_device(self, workload, forecast, progress)
+        else:
+            plan, limit, warning = _fit_budget(self, workload, forecast, budget, progress)
+        limit.watches_device = self.budget_on(backend) is None and workload.allocated > 0
         limit.inputs = bytes_of(workload.inputs)
-        spare = workload.unseen_bytes()  # if it can be afforded
-        if budget and spare and (plan := within_budget(forecast, budget - spare, progress)):
-            limit.nbytes = forecast.allowance(budget - spare)
-        if plan is None:
-            plan, warning = self.choose(forecast, budget, progress)
-        if isinstance(self.budget, str):
-            limit.ratio = plan.peak / int(forecast.costs.plain_profile().max())
-        if budget is not None and backend.frugal:
-            backend.make_room(forecast.peak(plan))
+        backend.expect_crowding(forecast.peak(plan) > _CROWDED * workload.capacity(forecast.static))
         schedule = _schedule_of(plan, forecast, describe_step(limit, forecast, plan))
         sizes = {value.index: value.nbytes for value in recording.values}
         return replace(schedule, sizes=sizes, warning=warning)
@@ -179,7 +241,7 @@ class MemoryAware(Strategy):
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #8f30f9cd
 class BestEffort(MemoryAware):
-    """Half the memory, or the least possible if that is out of reach."""
+    """Half the memory or what the device holds, whichever is less; failing that, the least."""
 
     def __init__(self, exact: bool = True) -> None:
         super().__init__(ratio=0.5, exact=exact)

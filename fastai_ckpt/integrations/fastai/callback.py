@@ -8,6 +8,7 @@ __all__ = ["GradientCheckpointCallback"]
 # %% ../../../nbs/source/14_integrations/fastai/05_callback.ipynb #82cd7861
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +19,6 @@ from ...checkpointer.core import Checkpointer
 from ...checkpointer.forward_pass import ForwardPass
 from ...checkpointer.step import TrainingStep, within
 from ...checkpointer.support import check_supported
-from ...compat.compiler import compiled_call
 from ...compat.modules import all_modules
 from ...errors import CheckpointError
 from ...measure.workload import Loop
@@ -28,8 +28,8 @@ from ...report.plan import Plan
 from ...report.plots import plot_history
 from ...strategies.base import Strategy
 from ...strategies.memory_aware import BestEffort, strategy_from
-from .extras import ExtraPasses, held_by_callbacks
-from .learner import callbacks_of
+from ..extra_passes import ExtraPasses
+from .learner import callbacks_of, held_by_callbacks
 from .memory_log import MemoryLog
 from .optimizers import measure_optimizer
 
@@ -79,17 +79,18 @@ class _Checkpointing(MemoryLog):
         others = functools.partial(held_by_callbacks, self.learn)
         return Loop(self._optimizer, loaded, others, includes_loss)
 
-    def _loop_of_extra_pass(self) -> Loop | None:
-        wanted = self.enabled and self.run and self._running is None and self._in_fit()
-        return self._loop(includes_loss=False) if wanted else None
+    def _extra_pass(self, forward: Callable[[], Any], inputs: object) -> Any:
+        if not (self.enabled and self.run and self._running is None and self._in_fit()):
+            return forward()
+        loop = self._loop(includes_loss=False)
+        return _in_force(self)[0].record(self.learn.model, forward, inputs, loop)
 
     def around_events(self, batch: Callable[[], None]) -> None:
         model, run = self.learn.model, functools.partial(super().around_events, batch)
         checkpointer, by_model = _in_force(self)
-        scripted = isinstance(model, torch.jit.ScriptModule) or compiled_call(model)
-        if by_model or scripted or not (self.learn.training and checkpointer.strategy.drops):
+        if by_model or not (self.learn.training and checkpointer.strategy.drops):
             return run()
-        extra = ExtraPasses(model, checkpointer, self._loop_of_extra_pass)
+        extra = ExtraPasses(model, checkpointer, self._extra_pass)
         within(extra.attach, run, extra.detach)
 
     def around_batch(self, do_batch: Callable[[], None], loaded: list[Tensor]) -> None:
@@ -103,7 +104,11 @@ class _Checkpointing(MemoryLog):
         if on and not by_model:
             do_batch = functools.partial(self._record, do_batch, checkpointer, loop)
         step = TrainingStep(replaying=on, governing=not (on and by_model))
-        with self._logged(loop.optimizer.workspace, on):
+        watching: AbstractContextManager[None] = nullcontext()
+        if self.enabled and not learn.training:
+            batch = [learn.xb, learn.yb]
+            watching = checkpointer.validating(learn.model, batch, loop, "Lower dls.valid.bs.")
+        with self._logged(loop.optimizer.workspace, on), watching:
             within(step.start, do_batch, step.stop)
 
     def _record(self, do_batch: Callable[[], None], checkpointer: Checkpointer, loop: Loop) -> None:
@@ -131,16 +136,6 @@ class _Checkpointing(MemoryLog):
             self._running = None
             forward.finish(self.learn.loss_grad if len(self.learn.yb) else self.learn.pred)
         super().after_loss()
-
-    def after_validate(self) -> None:
-        scheduler = _in_force(self)[0].scheduler
-        budget = scheduler.plan.budget if scheduler.plan and self.enabled else None
-        if budget is not None and self._history.validation_peak > budget:
-            scheduler.warn_once(
-                "Validation needed more memory than the budget, and has nothing to checkpoint. "
-                "Lower dls.valid.bs."
-            )
-        super().after_validate()
 
 
 # %% ../../../nbs/source/14_integrations/fastai/05_callback.ipynb #3175aa59

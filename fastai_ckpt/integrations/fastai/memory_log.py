@@ -82,11 +82,11 @@ class MemoryLog(WrappingCallback):
             names.insert(len(names) - self.learn.recorder.add_time, "peak_mem")
 
     def before_epoch(self) -> None:
-        self._history.epoch_peak, self._history.validation_peak = math.nan, 0
+        self._history.epoch_peak = math.nan
 
     def after_loss(self) -> None:
         if self._meter is not None and self.learn.training and len(self.learn.yb):
-            self._meter.before_backward(self.learn.loss_grad)
+            self._meter.before_backward([self.learn.loss_grad])
 
     def after_validate(self) -> None:
         if self._has_column() and "peak_mem" in self.learn.recorder.metric_names:

@@ -76,9 +76,7 @@ def measure_optimizer(optimizer: Any) -> OptimizerMemory:
     def try_twins(bench: Bench) -> list[tuple[float, float]]:
         return [_try_twin(optimizer, count, bench) for count in (2, 3)]
 
-    def present() -> int:
-        return bytes_of(state_of(optimizer))
-
+    present = functools.partial(state_of, optimizer)
     check_torch()
     try:
         with torch.random.fork_rng(devices=[]):

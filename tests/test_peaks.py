@@ -1,0 +1,134 @@
+"""Steps that take what no plan foresees: the budget is kept or refused, and the room comes back."""
+
+import pytest
+import torch
+from torch import nn
+
+from benchmarks.measure import peak_bytes
+from fastai_ckpt import BudgetError, CheckpointModule, CheckpointWarning, MemoryAware
+from fastai_ckpt import GradientCheckpointCallback as Callback
+from tests.helpers import Lambda, assert_identical, loss_of, mlp, nbytes, replaying, seed
+from tests.learners import image_learner
+
+MB, W = 10**6, 64
+
+
+class Unpacks(torch.autograd.Function):
+    """Its backward pass takes `extra` bytes for a moment, as unpacking a 4-bit weight does."""
+
+    extra = 0
+
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * torch.full([Unpacks.extra // 4 + 1], 2.0)[0]
+
+
+def quantized(budget):
+    layers = nn.Sequential(*mlp(16, W), Lambda(lambda _, x: Unpacks.apply(x)))
+    return CheckpointModule(layers, strategy=MemoryAware(budget))
+
+
+def peak_of_step(model, *batch, passes=1):
+    def step():
+        sum(loss_of(model(*batch)) for _ in range(passes)).backward()
+
+    return peak_bytes(step) + 2 * nbytes(model.parameters()) + batch[0].nbytes
+
+
+def test_a_step_over_its_budget_tightens_the_next_and_the_room_comes_back(monkeypatch):
+    model, x = quantized("20MB"), torch.randn(2000, W)
+    ordinary = [peak_of_step(model, x) for _ in range(2)][-1]
+    first = model.plan.peak_bytes
+    monkeypatch.setattr(Unpacks, "extra", 8 * MB)
+    with pytest.warns(CheckpointWarning, match="passed its budget"), replaying():
+        peaks = [peak_of_step(model, x) for _ in range(5)]
+    assert peaks[0] > 20 * MB >= max(peaks[1:]) and model.plan.peak_bytes < first
+    monkeypatch.setattr(Unpacks, "extra", 0)
+    peaks = [peak_of_step(model, x) for _ in range(20)]
+    assert peaks[0] < 0.8 * ordinary and peaks[-1] == ordinary and model.plan.peak_bytes == first
+
+
+def test_one_that_no_plan_can_keep_is_refused_with_a_budget_that_works(monkeypatch):
+    monkeypatch.setattr(Unpacks, "extra", 30 * MB)
+    x = torch.randn(2000, W)
+    with pytest.raises(BudgetError, match=r"This step took .* of a budget of 20 MB") as refusal:
+        peak_of_step(quantized("20MB"), x)
+    model = quantized(budget := refusal.value.min_budget)
+    with pytest.warns(CheckpointWarning, match="passed its budget"):
+        assert max([peak_of_step(model, x) for _ in range(3)][1:]) <= budget
+
+
+def test_one_step_of_several_passes_does_not_slow_the_rest_for_good():
+    model, x = quantized("20MB"), torch.randn(2000, W)
+    ordinary = [peak_of_step(model, x) for _ in range(2)][-1]
+    assert peak_of_step(model, x, passes=2) <= 20 * MB
+    peaks = [peak_of_step(model, x) for _ in range(11)]
+    assert peaks[1] < 0.8 * ordinary and peaks[-1] == ordinary
+
+
+class Sized(nn.Sequential):
+    """It notes whether its last layer is being recorded."""
+
+    def forward(self, x, size):
+        x = x.repeat(size, 1) if isinstance(size, int) else x.repeat(100, 1)[size]
+        output = super().forward(x)
+        self.recorded = torch._C._len_torch_dispatch_stack() > 0
+        return output
+
+
+@pytest.mark.parametrize(
+    ("small", "large"),
+    [(1, 100), (torch.arange(5000) < 50, torch.arange(5000) > 0)],
+    ids=["an argument", "a mask"],
+)
+def test_a_pass_that_outgrows_its_inputs_keeps_the_budget_and_recording_stops_again(small, large):
+    def gradients(wrap):
+        seed()
+        model, x = wrap(Sized(*mlp(16, W))), torch.randn(50, W)
+        steps = [(peak_of_step(model, x, size), model.recorded) for size in sizes]
+        return *zip(*steps, strict=True), [weight.grad for weight in model.parameters()]
+
+    sizes = [small] * 5 + [large] + [small] * 12
+    with replaying():
+        peaks, recorded, ours = gradients(
+            lambda m: CheckpointModule(m, strategy=MemoryAware("20MB"))
+        )
+    plain_peaks, _, plain = gradients(lambda model: model)
+    assert_identical(ours, plain)
+    assert max(peaks) <= 20 * MB < max(plain_peaks)
+    assert recorded[4:7] == (False, True, True) and not recorded[-1]
+
+
+class Remembers(torch.optim.SGD):
+    """Its state grows with each step, as a history of gradients does."""
+
+    def step(self):
+        weight = self.param_groups[0]["params"][0]
+        self.state[weight].setdefault("history", []).append(torch.zeros(MB // 2))
+        super().step()
+
+
+def test_an_optimizer_whose_state_grows_tightens_the_steps_and_then_is_refused():
+    model, x, peaks = quantized("20MB"), torch.randn(2000, W), []
+    optimizer = Remembers(model.parameters(), lr=0)
+    with pytest.raises(BudgetError, match="optimizer's state"):
+        for steps in range(12):
+            peaks.append(peak_of_step(model, x) + 2 * MB * steps)
+            optimizer.step()
+    assert len(peaks) > 4 and max(peaks) <= 20 * MB
+
+
+@pytest.mark.parametrize("log_memory", [True, False])
+def test_a_learner_is_refused_before_its_optimizer_steps(log_memory, monkeypatch):
+    def make():
+        return nn.Sequential(nn.Flatten(), nn.Linear(768, 3), Lambda(lambda _, x: Unpacks.apply(x)))
+
+    monkeypatch.setattr(Unpacks, "extra", 30 * MB)
+    learn = image_learner(Callback("20MB", log_memory=log_memory), make=make)
+    with pytest.raises(BudgetError, match="This step took"):
+        learn.fit(1)
+    assert_identical(*[list(each.model.parameters()) for each in (learn, image_learner(make=make))])
