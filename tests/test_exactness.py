@@ -402,15 +402,30 @@ def test_a_write_through_numpy_is_followed(save_first, wrap):
     assert_trains_alike(between(forward), wrap, plain_step)
 
 
-def test_swapping_the_data_of_a_saved_tensor_is_refused():
-    def forward(_, x):
-        y = x * 2
-        z = y.sin()
-        y.data = y.data.sign()
-        return z + y.cos()
+@both_ways
+@pytest.mark.parametrize("when", ["in the pass", "after it"])
+@pytest.mark.parametrize("make", [torch.Tensor.tanh, lambda x: (x * 2).t()], ids=["tanh", "a view"])
+def test_a_saved_tensor_may_be_given_other_memory_on_a_later_step(make, when, wrap):
+    def swap():
+        y = held.pop()
+        y.data = torch.ones_like(y) if len(steps) % 3 == 0 else y.data
 
-    with pytest.raises(CheckpointError, match="given other memory"):
-        plain_step(CheckpointModule(between(forward)()))
+    def forward(_, x):
+        held.append(y := make(x))
+        steps.append(1)
+        z = y.sin().view_as(y).reshape_as(x)
+        if when == "in the pass":
+            swap()
+        return z
+
+    def step(model):
+        loss = plain_step(model)
+        if when == "after it":
+            swap()
+        return loss
+
+    held, steps = [], []
+    assert_trains_alike(between(forward), wrap, step)
 
 
 def test_changed_input_is_refused():

@@ -34,7 +34,9 @@ GPU_ONLY = {
     "miopen_batch_norm",
     "native_dropout",
 }
-NEED_LIBRARIES = "linalg.(?!vector_norm)|fft|chol|^lu|qr|svd|pca|inv|logdet|solve|sparse|matrix_exp"
+NEED_LIBRARIES = (
+    "linalg.(?!vector_norm)|fft|stft|^mode|chol|^lu|qr|svd|pca|inv|logdet|solve|sparse|matrix_exp"
+)
 UNDEFINED = ("empty", "resize", "as_strided", "unpool", "linalg.lstsq", "jiterator", "_to_sparse")
 
 
@@ -84,7 +86,7 @@ def samples(device):
     for info in op_db:
         supported = info.supported_dtypes(device)
         dtypes = [dtype for dtype in (torch.float32, torch.bfloat16) if dtype in supported]
-        # The stand-in for a GPU has no solvers and no FFTs, and we replay none.
+        # The stand-in for a GPU lacks these, such as solvers and FFTs. We replay none.
         unneeded = device == "cuda" and re.search(NEED_LIBRARIES, info.name)
         if unneeded or any(word in info.name for word in UNDEFINED):
             continue

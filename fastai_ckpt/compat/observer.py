@@ -30,6 +30,7 @@ _MODE_SENSITIVE = """
 # Under a mode, it is the backward formulas of these that take another path.
 _SENSITIVE_IN_BACKWARD = """
     prod prod.dim_int cumprod cumprod_ masked_fill.Tensor masked_fill_.Tensor _linalg_det"""
+_SWAP = "_has_compatible_shallow_copy_type"  # the only operator that `tensor.data = ...` calls
 _starting = threading.Lock()
 
 
@@ -101,6 +102,15 @@ def _cross_entropy(below: Any, keys: Any, *args: Any) -> Any:
         return torch.ops.aten.cross_entropy_loss.default.redispatch(keys & below, *args)
 
 
+# %% ../../nbs/source/02_compat/08_observer.ipynb #28cb8ca5
+def _before_swap(below: Any, keys: Any, tensor: Tensor, data: Tensor) -> Any:
+    with no_torch_function():
+        for at in range(_depth()):
+            if listener := getattr(_mode_at(at), "before_swap", None):
+                listener(tensor)
+        return _overload(_SWAP).redispatch(keys & below, tensor, data)
+
+
 # %% ../../nbs/source/02_compat/08_observer.ipynb #38b2ed31
 @functools.cache
 def _register_kernels() -> torch.library.Library:
@@ -110,6 +120,7 @@ def _register_kernels() -> torch.library.Library:
     kernels: dict[str, Callable[..., Any]] = {
         "matmul": _matmul,
         "cross_entropy_loss": _cross_entropy,
+        _SWAP: _before_swap,
     }
     for names, run in (
         (_MODE_SENSITIVE, _run_unobserved),
@@ -137,6 +148,7 @@ class Observer(_Mode):  # type: ignore[valid-type,misc]
 
     only_observes = supports_higher_order_operators = True
     cross_entropy: Callable[..., Tensor | None] | None = None  # another way to the same result
+    before_swap: Callable[[Tensor], None] | None = None  # hears of `tensor.data = ...`
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:

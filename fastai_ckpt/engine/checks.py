@@ -9,7 +9,6 @@ __all__ = ["Checks", "drew_alone"]
 import threading
 import time
 import warnings
-import weakref
 from collections.abc import Hashable
 from typing import Any
 
@@ -19,15 +18,13 @@ from torch import Tensor
 from ..backends.registry import is_plain
 from ..compat.dispatch import unobserved
 from ..compat.tensors import is_weight, tensors_in
-from ..errors import CheckpointError, CheckpointWarning
+from ..errors import CheckpointWarning
 from .cross_entropy import LEAST_BYTES
 from .fingerprints import differ, fingerprint
 from .layouts import layout_of
 from .operators import Args, Kwargs
 from .recipes import with_blanks
 from .replayable import bar
-from .saves import Save
-from .storages import Storages
 from .values import Op, resolve
 
 
@@ -89,16 +86,13 @@ def drew_alone(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
 class Checks:
     """Runs the ops of a new path. If `trying`, it runs each distinct kernel twice."""
 
-    def __init__(self, storages: Storages, trying: bool) -> None:
-        self._storages, self._trying = storages, trying
+    def __init__(self, trying: bool) -> None:
+        self._trying = trying
         self._tried: set[Hashable] = set()
-        self._saved: dict[int, tuple[weakref.ref[Tensor], weakref.ref[Save]]] = {}
 
     def run(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """Run `op` and time it. If it doesn't repeat itself, it loses its recipe."""
         tensors = tensors_in((*args, *kwargs.values()))
-        for tensor in filter(is_plain, tensors):
-            self._check_memory_of(tensor)
         op.backend.synchronize()
         start = time.perf_counter()
         result = op.operator.func(*args, **kwargs)
@@ -125,18 +119,3 @@ class Checks:
         count = len(self._tried)
         self._tried.add((op.operator, *[(t.dtype, t.shape, t.stride()) for t in tensors]))
         return len(self._tried) > count
-
-    def note_save(self, tensor: Tensor, save: Save) -> None:
-        """Remember that autograd has saved `tensor`, an input of the next op."""
-        self._check_memory_of(tensor)
-        self._saved[id(tensor)] = weakref.ref(tensor), weakref.ref(save)
-
-    def _check_memory_of(self, tensor: Tensor) -> None:
-        original, reference = self._saved.get(id(tensor), (None, None))
-        save = reference() if reference and original and original() is tensor else None
-        if save and save.value not in (None, self._storages.find(tensor)):
-            raise CheckpointError(
-                f"A tensor that {save.block!r} saved for the backward pass was given other "
-                "memory with `tensor.data = ...`. Write into it with tensor.data.copy_(...), "
-                "which checkpointing can follow."
-            )

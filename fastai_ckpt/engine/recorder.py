@@ -104,8 +104,9 @@ class Recorder(Observer):
     ) -> None:
         super().__init__()
         self._tape, self._keep_all = tape, keep_all
-        self._recipes, self._checks = RecipeWriter(tape), Checks(tape.storages, trying)
-        self._saver = Saver(tape, self._checks)
+        self._recipes, self._checks = RecipeWriter(tape), Checks(trying)
+        self._saver = Saver(tape)
+        self.before_swap = self._saver.before_swap
         self._unseen = UnseenWrites(tape, known or KnownWrites())
         self._results = Results(tape, self._unseen)
         if pieces:

@@ -72,6 +72,7 @@ def _as_saved(save: Save, storage: torch.UntypedStorage, value: Value) -> Tensor
 def _keep_what_is_held(tape: Tape, save: Save) -> None:
     """What the caller still holds, it may write to unseen, and autograd would see that."""
     save.watch()
+    save.hold_original()
     if (value := save.value) is None:
         return
     if (kept := value.store.tensor) is None:

@@ -11,10 +11,9 @@ import weakref
 from torch import Tensor, nn
 
 from ..backends.registry import is_plain
-from ..compat.autograd import next_sequence_nr, sequence_nr
+from ..compat.autograd import is_builtin, next_sequence_nr, sequence_nr
 from ..compat.dispatch import no_torch_function
 from ..compat.tensors import alias, base_of, is_dense, version
-from .checks import Checks
 from .layouts import fills_storage, layout_of
 from .packing import SIGNS
 from .saves import Save
@@ -32,7 +31,10 @@ def _saved_by_its_maker(tensor: Tensor) -> bool:
 # %% ../../nbs/source/04_engine/28_saver.ipynb #a765ebad
 def as_it_is(tape: Tape, tensor: Tensor) -> Save:
     """A save that simply holds `tensor`, as plain autograd would."""
-    if tensor.grad_fn is not None:  # a saved output would hold its own graph in a cycle
+    # A saved output would hold its own graph in a cycle. A view or a custom result may be one.
+    if (node := tensor.grad_fn) is not None and (
+        _saved_by_its_maker(tensor) or not is_builtin(node) or base_of(tensor) is not tensor
+    ):
         tensor = alias(tensor) if is_plain(tensor) else tensor.detach()
     return Save(tape.backward, tape.cursor.block, tensor, tensor, version(tensor))
 
@@ -41,8 +43,8 @@ def as_it_is(tape: Tape, tensor: Tensor) -> Save:
 class Saver:
     """The saved-tensor hook of one tape."""
 
-    def __init__(self, tape: Tape, checks: Checks) -> None:
-        self._tape, self._checks = tape, checks
+    def __init__(self, tape: Tape) -> None:
+        self._tape = tape
         self.recent: list[tuple[int, Save]] = []  # since the last op, with the id of each tensor
 
     def pack(self, tensor: Tensor) -> Save:
@@ -82,6 +84,7 @@ class Saver:
             if tape.path is None and value.store is RECOMPUTED:
                 value.hold(tensor)
                 claim.held.append(weakref.ref(value))
+        save.original = weakref.ref(tensor)
         save.read_before, save.saved_before = value.read_outside, value in tape.saves.of
         tape.saves.add(save, value, cursor.checking)
         if value.store.tensor is None:
@@ -89,9 +92,14 @@ class Saver:
         if value.codec is SIGNS:
             relu = type(tensor.grad_fn).__name__ == "ReluBackward0"
             save.signs_only = relu and _saved_by_its_maker(tensor)
-        if cursor.checking and not _saved_by_its_maker(tensor):
-            self._checks.note_save(tensor, save)
         return save
+
+    def before_swap(self, tensor: Tensor) -> None:
+        """`tensor` is about to be given other memory."""
+        if is_dense(tensor) and (value := self._tape.storages.find(tensor)):
+            for save in self._tape.saves.saves_of(value):
+                if save.original is not None and save.original() is tensor:
+                    save.hold_original()
 
     def release_unread_input(self, batch: Tensor, weight: Tensor) -> None:
         """A frozen convolution saves its input, but its backward reads only the shape."""

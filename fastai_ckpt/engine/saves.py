@@ -14,8 +14,15 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..compat.autograd import graph_is_kept, in_backward, is_foreign, running_node
-from ..compat.tensors import version, witness
+from fastai_ckpt.compat.autograd import (
+    graph_is_kept,
+    in_backward,
+    is_foreign,
+    packed_by,
+    running_node,
+)
+
+from ..compat.tensors import base_of, version, witness
 from ..errors import CheckpointError
 from .claims import Claim
 from .fingerprints import Pair, compare
@@ -35,7 +42,7 @@ class Save:
 
     backward: Backward
     block: str
-    tensor: Tensor | None = None  # if it is no activation, and so is simply held
+    tensor: Tensor | None = None  # if it is simply held
     witness: Tensor | None = None  # has its version counter
     version: int = 0
     value: Value | None = None  # if it is an activation
@@ -46,6 +53,7 @@ class Save:
     unread: int | None = None  # and then, the index of that value
     signs_only: bool = False  # backward only asks which elements are positive
     stand_in: "Callable[[Save], Tensor] | None" = None  # answers for it during a rehearsal
+    original: "weakref.ref[Tensor] | None" = None  # the very tensor that was saved
     read_before: bool = False  # a recipe read its value earlier, and may run after its node
     saved_before: bool = False  # another node saved its value earlier
     snapshot: Tensor | None = None  # the fingerprint of its value, if it must not see later writes
@@ -55,6 +63,17 @@ class Save:
         if self.unwatched is not None and (original := self.unwatched()) is not None:
             self.witness, self.version = witness(original), version(original)
         self.unwatched = None
+
+    def hold_original(self) -> None:
+        """Autograd holds an op's input itself, and so sees `tensor.data = ...`. Do as it does."""
+        tensor = self.original() if self.original is not None else None
+        if tensor is None or self.snapshot is not None or self.value is None:
+            return
+        self.watch()
+        if self.witness is None or version(self.witness) == self.version:
+            makers = filter(None, [tensor.grad_fn, base_of(tensor).grad_fn])
+            if not any(save is self for node in makers for save, _ in packed_by(node)):
+                self.tensor = tensor
 
 
 # %% ../../nbs/source/04_engine/20_saves.ipynb #1dfa4fc3

@@ -144,9 +144,10 @@ class GradientCheckpointCallback(_Checkpointing):
 
     `budget`, `ratio` and `exact` are those of `MemoryAware`, and a budget may come first, as in
     `GradientCheckpointCallback("6GB")`. With no strategy and no limit it
-    governs the checkpointing that the learner already has, or else aims at half the memory; where
-    that is out of reach it warns, and takes the least that it can. Set `enabled` at any time: it
-    acts from the next forward pass. Without `log_memory`, memory is not measured.
+    governs the checkpointing that the learner already has, or else aims at half the memory, or at
+    what the device holds if that is less. Where half is out of reach it warns, and takes the least
+    that it can. Set `enabled` at any time: it acts from the next forward pass. Without
+    `log_memory`, the history has no memory figures.
     """
 
     def __init__(
