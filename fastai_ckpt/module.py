@@ -103,17 +103,16 @@ class CheckpointModule(nn.Module):
         self._checkpointer.bind(module)
         self.register_load_state_dict_pre_hook(_nest_keys)
         self.register_load_state_dict_post_hook(_unnest_report)
-        self._take_home()
-        _note_use()
+        self._finish()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._take_home()
-        _note_use()
+        self._finish()
 
-    def _take_home(self) -> None:
-        """A diffusers pipeline notes each model's `__module__`, and loads its class from there."""
+    def _finish(self) -> None:
+        # A diffusers pipeline notes each model's `__module__`, and loads its class from there.
         vars(self)["__module__"] = self.__class__.__module__
+        _note_use()
 
     @property
     def plan(self) -> Plan | None:

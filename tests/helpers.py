@@ -107,7 +107,7 @@ def replaying(expected=True):
     original, in_backward = Op.call, []
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Op, "call", call)
-        yield
+        yield in_backward
     assert any(in_backward) or not expected, "nothing was replayed"
 
 

@@ -168,7 +168,8 @@ def test_a_model_that_fits_replays_nothing_and_soon_records_nothing(budget):
     wrapped = CheckpointModule(model, strategy=MemoryAware(budget))
     for _ in range(5):
         loss_of(wrapped(torch.randn(4, 3, 8, 8))).backward()
-    assert wrapped.plan.table.replay_seconds.sum() == 0 and modes == [1, 1, 1, 0, 0]
+    assert wrapped.plan.table.replay_seconds.sum() == 0
+    assert [count > 0 for count in modes] == [True, True, True, False, False]
 
 
 def test_plans_follow_the_step():

@@ -14,7 +14,7 @@ from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
 from fastai_ckpt.engine.schedule import Fate
 from fastai_ckpt.planning.simulate import Simulation
 from fastai_ckpt.strategies.memory_aware import BestEffort
-from tests.helpers import assert_identical, loss_of, seed, train
+from tests.helpers import assert_identical, loss_of, replaying, seed, train
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 N = 128
@@ -71,7 +71,7 @@ class Program(nn.Module):
         recent = [self.first(x)]
         for step, (_, a, b) in zip(self.steps, self.program, strict=True):
             recent = [*recent[-4:], step(recent[-a % len(recent)], recent[-b % len(recent)])]
-        return self.last(sum(recent))
+        return self.last(sum(recent).sin().sin())
 
 
 def outcome(program, wrap):
@@ -86,7 +86,9 @@ def outcome(program, wrap):
 @settings(max_examples=120)
 @given(programs, st.sampled_from([None, Uniform(1), Uniform(3)]))
 def test_block_strategies_agree_with_plain_training_even_on_errors(program, strategy):
-    ours = outcome(program, lambda model: CheckpointModule(model, strategy=strategy))
+    with replaying(expected=False) as replays:
+        ours = outcome(program, lambda model: CheckpointModule(model, strategy=strategy))
+    assert any(replays) or not ours
     assert_identical(ours, outcome(program, lambda model: model))
 
 

@@ -66,6 +66,7 @@ def test_each_strategy_keeps_what_it_says_and_trains_exactly(strategy, expected)
         lambda: convnet(8),
         lambda model: CheckpointModule(model, strategy=strategy),
         lambda model: loss_of(model(torch.randn(2, 3, 8, 8))),
+        replays=strategy.drops,
     )
 
 

@@ -17,6 +17,10 @@ from .instruments import Gauge, Meter, Residents, Stopwatch
 
 # %% ../../nbs/source/03_backends/01_base.ipynb #3a74e8f4
 IN_BACKWARD = "a kernel of the backward pass"  # a cause of a failed allocation
+_UNMEASURED = (
+    "fastai_ckpt can't measure memory or checkpoint on {}, so it has no figures to give. Ask on a "
+    "CUDA GPU, or on the CPU for an estimate."
+)
 
 
 # %% ../../nbs/source/03_backends/01_base.ipynb #b0b2ecd6
@@ -45,10 +49,7 @@ class Backend:
     def require_support(self) -> None:
         """Raise `CheckpointError` unless we can measure this device."""
         if not self.supported:
-            raise CheckpointError(
-                f"fastai_ckpt can't measure memory or checkpoint on {self.device}, so it has no "
-                "figures to give. Ask on a CUDA GPU, or on the CPU for an estimate."
-            )
+            raise CheckpointError(_UNMEASURED.format(self.device))
 
     def total_memory(self) -> int:
         """All the memory that this process could have."""

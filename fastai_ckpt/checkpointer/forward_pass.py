@@ -7,6 +7,7 @@ __all__ = ["ForwardPass", "Inspector", "roots_of"]
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #ab66f40c
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from functools import partial
 from typing import TypeVar
 
@@ -29,6 +30,7 @@ from ..compat.transforms import in_transform
 from ..engine.recorder import Recorder
 from ..engine.recording import Recording, close, drop_all, seal
 from ..engine.schedule import Schedule
+from ..engine.tape import Tape
 from ..engine.undo import UndoLog
 from ..engine.writes import copy_held_snapshots
 from ..errors import CheckpointError
@@ -51,6 +53,12 @@ def roots_of(outputs: object) -> list[Tensor]:
     tensors = [tensor for tensor in held_tensors(outputs) if tensor.grad_fn is not None]
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else None  # as transformers has it
     return [loss] if isinstance(loss, Tensor) and loss.grad_fn is not None else tensors
+
+
+# %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #bf855007
+def _recorder_for(scheduler: Scheduler, tape: Tape, first: bool) -> Recorder:
+    keep_all = "" if scheduler.strategy.drops else "the strategy keeps everything"
+    return Recorder(tape, keep_all, first, scheduler.strategy.plans, scheduler.writes)
 
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #ab659743
@@ -110,11 +118,10 @@ class ForwardPass:
             tape.undo_log = UndoLog(workload.modules, workload.backend)
         keeps = None if strategy.plans else strategy.keeps
         self.tracker = BlockTracker(tape, structure, keeps, named, bool(inspector))
-        keep_all = "" if strategy.drops else "the strategy keeps everything"
-        recorder = Recorder(tape, keep_all, entry is None, strategy.plans, scheduler.writes)
+        recorder = _recorder_for(scheduler, tape, first=entry is None)
         self._hooks, self._claim = Hooks(tape, recorder, self.tracker), tape.claim
         self._budget: int | None = None
-        self.on_stand_down: list[Callable[[], None]] = []
+        self.on_stand_down = ExitStack()
         self.is_over = self._refused = False
 
     def run(self, body: Callable[[], _T]) -> _T:
@@ -142,8 +149,7 @@ class ForwardPass:
     def stand_down(self, warning: str) -> None:
         """Let the rest of the pass run as plain training, with a `warning` that says why."""
         self.cancel(undo=False)
-        while self.on_stand_down:
-            self.on_stand_down.pop()()
+        self.on_stand_down.close()
         self.scheduler.warn_once(warning)
 
     def close(self, outputs: object = None) -> Recording:
@@ -183,7 +189,7 @@ class ForwardPass:
             drop_all(recording)
             self._claim.limit, self._claim.guarded = None, False
             self._seal(recording, Schedule())
-            self._claim.stop_waiting()  # a traceback may hold it for long, but it is no step
+        self._claim.stop_waiting()  # a traceback may hold it for long, but it is no step
 
     def _seal(self, recording: Recording, schedule: Schedule) -> None:
         seal(recording, schedule)

@@ -10,7 +10,7 @@ import dataclasses
 import math
 import warnings
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from functools import partial
 
 from ..compat.autograd import next_sequence_nr
@@ -94,6 +94,12 @@ def _warn_once(warned: set[str], message: str) -> None:
     if (topic := message.partition(":")[0]) not in warned:
         warned.add(topic)
         warnings.warn(message, CheckpointWarning, stacklevel=2)
+
+
+# %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #ada3d567
+def _warn_if_whole(warn: Callable[[str], None], warning: str, nodes: range) -> None:
+    if 0 <= next_sequence_nr() - nodes.stop < len(nodes) / 2:  # little but a loss came after it
+        warn(warning)
 
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #7dc872e8
@@ -187,8 +193,8 @@ class Scheduler:
             if schedule.warning and self.strategy.drops:
                 self.warn_once(schedule.warning)
             if schedule.warning_if_whole and not any(t.grad_fn for t in workload.inputs):
-                check = partial(self._warn_if_whole, schedule.warning_if_whole, recording.nodes)
-                recording.backward.on_success.append(check)
+                check = partial(_warn_if_whole, self.warn_once, schedule.warning_if_whole)
+                recording.backward.on_success.append(partial(check, recording.nodes))
             if recording.presumed or recording.revoked:  # so its plan serves only once
                 path = dataclasses.replace(path, hash=0)
                 self._wanted.add(key)
@@ -196,7 +202,3 @@ class Scheduler:
             self.known.update(path.operators)
         follow(recording, entry.schedule)
         return entry
-
-    def _warn_if_whole(self, warning: str, nodes: range) -> None:
-        if 0 <= next_sequence_nr() - nodes.stop < len(nodes) / 2:  # little but a loss came after it
-            self.warn_once(warning)

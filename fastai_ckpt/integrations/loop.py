@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from ..backends.instruments import Meter
 from ..backends.registry import backend_of
-from ..checkpointer.core import Checkpointer
+from ..checkpointer.core import Checkpointer, validating
 from ..checkpointer.step import TrainingStep, this_thread, within
 from ..compat.modules import all_modules, any_compiled, buffers_of, parameters_of
 from ..compat.tensors import held_tensors
@@ -141,7 +141,7 @@ class LoopCallback:
     def _validating(self, model: nn.Module, fix: str) -> AbstractContextManager[None]:
         if not (self._on and self._loop):
             return nullcontext()
-        return self._checkpointer.validating(model, (), self._loop, fix)
+        return validating(self._checkpointer, model, (), self._loop, fix)
 
     def _take_peak(self) -> dict[str, float]:
         """What to log: the highest peak, in bytes, since this was last called."""

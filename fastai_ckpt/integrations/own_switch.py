@@ -92,7 +92,7 @@ class OwnSwitch:
                 vars(module)["gradient_checkpointing"] = on
 
         stack.callback(turn, True)
-        running.on_stand_down.append(partial(turn, True))
+        running.on_stand_down.callback(turn, True)
         turn(False)
         # A hook would make a compiled layer compile again.
         if running.tape.cursor.checking and not any_compiled(running.workload.modules):

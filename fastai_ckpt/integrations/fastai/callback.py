@@ -15,7 +15,7 @@ import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from ...checkpointer.core import Checkpointer
+from ...checkpointer.core import Checkpointer, validating
 from ...checkpointer.forward_pass import ForwardPass
 from ...checkpointer.step import TrainingStep, within
 from ...checkpointer.support import check_supported
@@ -107,7 +107,7 @@ class _Checkpointing(MemoryLog):
         watching: AbstractContextManager[None] = nullcontext()
         if self.enabled and not learn.training:
             batch = [learn.xb, learn.yb]
-            watching = checkpointer.validating(learn.model, batch, loop, "Lower dls.valid.bs.")
+            watching = validating(checkpointer, learn.model, batch, loop, "Lower dls.valid.bs.")
         with self._logged(loop.optimizer.workspace, on), watching:
             within(step.start, do_batch, step.stop)
 
