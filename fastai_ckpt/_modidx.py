@@ -444,6 +444,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                           'fastai_ckpt/checkpointer/holdings.py'),
                                                    'fastai_ckpt.checkpointer.holdings.Holdings': ( 'source/10_checkpointer/holdings.html#holdings',
                                                                                                    'fastai_ckpt/checkpointer/holdings.py'),
+                                                   'fastai_ckpt.checkpointer.holdings.Holdings.__getstate__': ( 'source/10_checkpointer/holdings.html#holdings.__getstate__',
+                                                                                                                'fastai_ckpt/checkpointer/holdings.py'),
                                                    'fastai_ckpt.checkpointer.holdings.Holdings.__init__': ( 'source/10_checkpointer/holdings.html#holdings.__init__',
                                                                                                             'fastai_ckpt/checkpointer/holdings.py'),
                                                    'fastai_ckpt.checkpointer.holdings.Holdings._count': ( 'source/10_checkpointer/holdings.html#holdings._count',

@@ -79,6 +79,12 @@ class Holdings:
         self.kept: dict[str, tuple[weakref.ref[Value], Layout]] = {}
         self.stored: dict[str, tuple[Value, Layout] | Tensor] = {}
 
+    def __getstate__(self) -> dict[str, object]:
+        """A copy has the figures and the tensors that were stored by hand, but no pass."""
+        stored = {name: each for name, each in self.stored.items() if isinstance(each, Tensor)}
+        (ledger := Ledger()).peak = self._ledger.peak
+        return {**vars(self), "_ledger": ledger, "_backward": None, "kept": {}, "stored": stored}
+
     def stats(self) -> CheckpointStats:
         """The statistics as they are now."""
         live = {name for name, (value, _) in self.kept.items() if value()} | self.stored.keys()
