@@ -107,7 +107,8 @@ class _EventStopwatch(Stopwatch):
 class CudaBackend(Backend):
     """One GPU."""
 
-    supported = has_streams = falls_back = fuses_dropout = steps_together = True
+    supported = has_streams = adds_with_atomics = True
+    falls_back = fuses_dropout = steps_together = True
     fragmentation = 1.1  # the allocator can't use every byte that it reserves
     out_of_memory = (*Backend.out_of_memory, "out of memory", "STATUS_ALLOC_FAILED")
 

@@ -13,6 +13,7 @@ __all__ = [
     "in_backward",
     "is_builtin",
     "is_foreign",
+    "is_foreign_function",
     "next_sequence_nr",
     "outside_custom_function",
     "packed_by",
@@ -78,11 +79,17 @@ def is_builtin(node: Any) -> bool:
     return getattr(_formulas, name, None) is type(node) and name[-1].isdigit()
 
 
-# %% ../../nbs/source/02_compat/03_autograd.ipynb #12c94d7d
+# %% ../../nbs/source/02_compat/03_autograd.ipynb #53a44059
+def is_foreign_function(function: type) -> bool:
+    """Whether a custom autograd function is neither PyTorch's nor ours."""
+    return not function.__module__.startswith(("torch.", "fastai_ckpt."))
+
+
+# %% ../../nbs/source/02_compat/03_autograd.ipynb #73ce56a9
 def is_foreign(node: Any) -> bool:
-    """Whether `node` is the backward pass of a custom function that isn't PyTorch's or ours."""
+    """Whether `node` is the backward pass of such a function."""
     function = getattr(node, "_forward_cls", None)
-    return function is not None and not function.__module__.startswith(("torch.", "fastai_ckpt."))
+    return function is not None and is_foreign_function(function)
 
 
 # %% ../../nbs/source/02_compat/03_autograd.ipynb #9cf14602

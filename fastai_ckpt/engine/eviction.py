@@ -11,7 +11,6 @@ from collections.abc import Container
 
 from ..compat.tensors import is_shared
 from .claims import Claim
-from .replayable import HEAVY
 from .schedule import RECOMPUTE_ONCE
 from .values import Op, Value
 
@@ -23,8 +22,7 @@ _HEAVY_EFFORT = 10  # for each byte that a matrix product or a convolution write
 # %% ../../nbs/source/04_engine/14_eviction.ipynb #af94f6bd
 def _effort(value: Value) -> int:
     assert value.recipe is not None
-    heavy = value.recipe.operator.name in HEAVY
-    return _HOST_EFFORT + value.nbytes * (_HEAVY_EFFORT if heavy else 1)
+    return _HOST_EFFORT + value.nbytes * (_HEAVY_EFFORT if value.recipe.operator.heavy else 1)
 
 
 # %% ../../nbs/source/04_engine/14_eviction.ipynb #8ed71759

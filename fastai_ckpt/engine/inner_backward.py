@@ -11,14 +11,26 @@ from torch import Tensor
 from ..compat.autograd import after_backward, in_backward
 from ..compat.dispatch import unobserved
 from .layouts import on_storage
-from .replay import rebuild
+from .replay import rebuild, recipes_for
 from .schedule import RECOMPUTE_EACH_USE, RECOMPUTE_ONCE
-from .stores import Store
+from .stores import Kept, Store
 from .tape import Tape
 from .values import Value
 
 
-# %% ../../nbs/source/04_engine/29_inner_backward.ipynb #b4f9c28a
+# %% ../../nbs/source/04_engine/29_inner_backward.ipynb #3fc622b6
+def _worth_holding(tape: Tape, target: Value) -> set[Value]:
+    """The values on the way to `target` that the same backward pass will soon want too."""
+    recipes, _ = recipes_for([target])
+    entering = {value for op in recipes for value in op.inputs if value.block != op.block}
+    nearby = {ref() for op in recipes if op.block == target.block for _, ref in op.outputs}
+    wanted = {target, *entering, *[value for value in nearby if value in tape.saves.of]}
+    return {
+        value for value in wanted if value and value.origin() is None and value.store.tensor is None
+    }
+
+
+# %% ../../nbs/source/04_engine/29_inner_backward.ipynb #67eb6ab1
 class InnerBackward:
     """Lends it the values of `tape`. Its ops are recorded, and read those as the same values."""
 
@@ -28,21 +40,43 @@ class InnerBackward:
 
     def fetch(self, value: Value) -> Tensor:
         """A tensor that holds `value`."""
-        tape, storages = self._tape, self._tape.storages
         if (storage := value.origin()) is not None:
             return on_storage(storage, value.layout)
         self._take_back(after=value.born)  # the backward pass has been there
-        gone = {v: v.store for v in tape.saves.of if v.origin() is None and v.store.tensor is None}
-        for each in storages.values:
-            each.fate = RECOMPUTE_ONCE if each in gone else RECOMPUTE_EACH_USE
-        with unobserved():
-            tensor = rebuild(value, guard=tape.claim)
-        for each, store in gone.items():
-            if each.store.tensor is not None:
-                storages.move(each, each.store.tensor)
-                self._lent[each] = store
         if in_backward():
             after_backward(self._take_back)
+        at_hand = self._borrow(value)
+        try:
+            return self._rebuild(value)
+        finally:
+            for each, store in at_hand.items():
+                each.store = store
+
+    def _borrow(self, target: Value) -> dict[Value, Store]:
+        """Keep what the model's code still holds on the way to `target`. Return the old stores."""
+        stores, seen, stack = {}, {target}, [target]
+        for value in stack:
+            if value.store.tensor is not None or value.recipe is None:
+                continue
+            storage = value.origin()
+            if storage is not None and self._tape.storages.on(storage) is value:
+                stores[value], value.store = value.store, Kept(on_storage(storage, value.layout))
+            else:
+                stack += (new := set(value.recipe.inputs) - seen)
+                seen |= new
+        return stores
+
+    def _rebuild(self, value: Value) -> Tensor:
+        tape = self._tape
+        stores = {each: each.store for each in _worth_holding(tape, value)}
+        for each in tape.storages.values:
+            each.fate = RECOMPUTE_ONCE if each in stores else RECOMPUTE_EACH_USE
+        with unobserved():
+            tensor = rebuild(value, guard=tape.claim)
+        for each, store in stores.items():
+            if each.store.tensor is not None:
+                tape.storages.lend(each, each.store.tensor)
+                self._lent[each] = store
         return tensor
 
     def _take_back(self, after: int = -1) -> None:

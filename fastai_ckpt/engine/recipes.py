@@ -20,7 +20,7 @@ from ..compat.tensors import is_dense, is_weight, tensors_in
 from .layouts import fills_storage, layout_of
 from .operators import Args, Kwargs, Operator
 from .randomness import RandomState
-from .replayable import COMPILED, CUSTOM, SCRATCH, barred
+from .replayable import COMPILED, CUSTOM, barred
 from .storages import CHECKPOINT
 from .tape import Tape
 from .values import Blank, Op, Value, View
@@ -52,7 +52,7 @@ def with_blanks(args: Args, positions: tuple[int, ...]) -> list[Any]:
 def _is_safe_in_custom_function(tape: Tape, operator: Operator, args: Args) -> bool:
     """Foreign kernels write unseen in there, and what they make is not worth holding on to."""
     name = operator.name
-    if not operator.replayable or name in SCRATCH:
+    if not operator.replayable or operator.scratch:
         return False
     sources = [tape.storages.find(tensor) for tensor in tensors_in(args) if is_dense(tensor)]
     # SyncBatchNorm's statistics come from other processes, but they are small.
@@ -71,7 +71,7 @@ def obstacle_to(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> s
     elif not torch.is_grad_enabled():
         return "it was made under no_grad"
     if not operator.replayable:
-        return f"{name} is not known to be safe to replay"
+        return f"{name} can't be replayed"
     if name in barred:
         return barred[name]
     if kwargs and kwargs.get("layout") not in (None, torch.strided):
@@ -87,9 +87,9 @@ def obstacle_to(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> s
     return ""
 
 
-# %% ../../nbs/source/04_engine/26_recipes.ipynb #2b984b2e
-class _NotPlainError(Exception):
-    """An argument is a tensor that a storage and a layout don't describe."""
+# %% ../../nbs/source/04_engine/26_recipes.ipynb #4b7f44ef
+class _UnfitArgumentError(Exception):
+    """A recipe can't refer to one of its arguments. The message says why."""
 
 
 # %% ../../nbs/source/04_engine/26_recipes.ipynb #3e7c7da5
@@ -112,8 +112,8 @@ class RecipeWriter:
             op.args = self.capture(with_blanks(args, blanks) if blanks else args, op)
             if kwargs:
                 op.kwargs = dict(zip(kwargs, self.capture(kwargs.values(), op), strict=True))
-        except _NotPlainError:
-            return f"an input of {operator.name} is not a dense tensor"
+        except _UnfitArgumentError as error:
+            return f"an input of {operator.name} {error}"
         if backend.has_streams and tape.cursor.on_side_stream(backend):
             return "it was made on a side stream"
         op.func = operator.seeded or operator.again or operator.func
@@ -142,7 +142,7 @@ class RecipeWriter:
 
     def _refer_to(self, tensor: Tensor, op: Op) -> Value | View | Weight:
         if not is_dense(tensor):  # its device is the op's, or the host
-            raise _NotPlainError
+            raise _UnfitArgumentError("is not a dense tensor")
         storages = self._storages
         if (value := storages.find(tensor)) is None:
             if is_weight(tensor):
@@ -150,6 +150,8 @@ class RecipeWriter:
                 op.weights += (weight,)
                 return weight
             value = storages.value_of(tensor)
+        elif value.recipe is None and storages.is_gathered(value, tensor):
+            raise _UnfitArgumentError("is a weight that has memory only while its layer runs")
         op.inputs += (value,)
         value.readers += 1
         value.read_outside |= outside_custom_function()

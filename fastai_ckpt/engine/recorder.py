@@ -25,9 +25,10 @@ from ..compat.dispatch import no_torch_function
 from ..compat.observer import Observer
 from ..compat.tensors import tensors_in
 from .batch_norm import has_shortcut, normalize_again
-from .checks import Checks, drew_alone
+from .checks import Checks, drew_alone, run_once
 from .cross_entropy import cross_entropy_in_pieces
 from .fallbacks import EngineChoice
+from .functions import Functions
 from .guard import give_way
 from .inner_backward import InnerBackward
 from .operators import Args, Kwargs, Operator, describe
@@ -37,6 +38,7 @@ from .replayable import barred
 from .results import Results
 from .saver import Saver
 from .saves import unpack
+from .side_effects import is_vetted
 from .tape import Tape
 from .unseen import KnownWrites, UnseenWrites
 from .values import Op
@@ -48,7 +50,7 @@ def _can_retry(tape: Tape, op: Op, args: Args, kwargs: Kwargs) -> bool:
     """Whether an op that failed has changed nothing. Only ATen's are known not to."""
     written, log = op.operator.written(args, kwargs), tape.undo_log
     unchanged = not written or (log is not None and all(map(log.is_unchanged, written)))
-    return unchanged and "::" not in op.operator.name
+    return unchanged and not op.operator.foreign
 
 
 # %% ../../nbs/source/04_engine/30_recorder.ipynb #88445809
@@ -60,6 +62,8 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
     try:
         if tape.cursor.checking:
             return checks.run(op, args, kwargs)
+        if operator.foreign:
+            return run_once(op, args, kwargs, watch=not is_vetted(operator.name))
         return operator.func(*args, **kwargs)
     except RuntimeError as error:
         if not (op.backend.is_out_of_memory(error) and _can_retry(tape, op, args, kwargs)):
@@ -70,6 +74,19 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if state is not None:
         state.restore()
     return _run(tape, checks, op, args, kwargs)
+
+
+# %% ../../nbs/source/04_engine/30_recorder.ipynb #754ecb12
+def _late_obstacle(op: Op, args: Args, kwargs: Kwargs, result: Any) -> str:
+    """Why `op` can't be replayed after all, now that it has run; or nothing."""
+    name = op.operator.name
+    if op.func is None:
+        why = f"{name} has side effects" if op.operator.foreign else "the device was too full"
+        return barred.get(name, why)
+    if drew_alone(op, args, kwargs, result):
+        return ""
+    op.func = None
+    return "another thread drew from its generator at the same time"
 
 
 # %% ../../nbs/source/04_engine/30_recorder.ipynb #d6fdaf08
@@ -109,6 +126,8 @@ class Recorder(Observer):
         self.before_swap = self._saver.before_swap
         self._unseen = UnseenWrites(tape, known or KnownWrites())
         self._results = Results(tape, self._unseen)
+        if not keep_all:
+            self.apply_function = Functions(tape, self._recipes, self._results, self._unseen).apply
         if pieces:
             self.cross_entropy = functools.partial(_cross_entropy, tape, self._saver)
 
@@ -157,10 +176,8 @@ class Recorder(Observer):
         failures = len(op.backend.failures)
 
         result = _run(tape, self._checks, op, args, kwargs)
-        if op.func is None:
-            obstacle = obstacle or barred.get(operator.name, "the device was too full to repeat it")
-        elif op.random is not None and not drew_alone(op, args, kwargs, result):
-            op.func, obstacle = None, "another thread drew from its generator at the same time"
+        if not obstacle and (op.func is None or op.random is not None):
+            obstacle = _late_obstacle(op, args, kwargs, result)
 
         if convolving and op.backend.falls_back:
             op.engine = EngineChoice.after(args, op.backend, failures)

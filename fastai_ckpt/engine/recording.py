@@ -23,7 +23,7 @@ from .pending import Backward
 from .replay import restore
 from .saves import Save
 from .schedule import KEEP, PACK, RECOMPUTE_EACH_USE, RECOMPUTE_ONCE, Schedule
-from .storages import STILL_HELD
+from .storages import STILL_HELD, Loan
 from .stores import RECOMPUTED
 from .tape import Tape
 from .values import Op, Value
@@ -46,6 +46,7 @@ class Recording:
     saves: Sequence[Save]
     saved: Set[Value]
     overwritten: Mapping[Value, int]
+    loans: Sequence[Loan]
     revoked: set[Value]  # kept until it was clear that the pass has to be measured
     freed: Sequence["weakref.ref[torch.UntypedStorage]"]
     nodes: range  # the sequence numbers of its part of autograd's graph
@@ -117,6 +118,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = ()) -> Recording:
         saves,
         saved,
         storages.overwritten,
+        storages.loans,
         set(),
         storages.freed,
         range(tape.first_node, next_sequence_nr()),

@@ -94,9 +94,15 @@ class Saver:
             save.signs_only = relu and _saved_by_its_maker(tensor)
         return save
 
-    def before_swap(self, tensor: Tensor) -> None:
-        """`tensor` is about to be given other memory."""
-        if is_dense(tensor) and (value := self._tape.storages.find(tensor)):
+    def before_swap(self, tensor: Tensor, data: Tensor) -> None:
+        """`tensor` is about to be given the memory of `data`."""
+        storages = self._tape.storages
+        if type(tensor) is nn.Parameter and is_plain(data):
+            if (tensor.shape, tensor.device) == (data.shape, data.device):
+                storages.replaced.update(filter(None, [storages.find(data)]))
+            elif storages.find(data) is None and data.numel() > tensor.numel():
+                storages.add(data).reason = "it is a gathered weight"
+        if is_dense(tensor) and (value := storages.find(tensor)):
             for save in self._tape.saves.saves_of(value):
                 if save.original is not None and save.original() is tensor:
                     save.hold_original()

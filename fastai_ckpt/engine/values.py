@@ -157,6 +157,7 @@ class Op:
     flags: Flags | None = None
     random: RandomState | None = None
     engine: EngineChoice | None = None  # if it is a convolution
+    fingerprint: Tensor | None = None  # of its first result, if another can't be compared
     seconds: float = 0.0
     tried: bool = False  # it was run a second time, to see whether it repeats
 

@@ -9,6 +9,7 @@ __all__ = ["measure_costs"]
 import bisect
 import math
 from collections import defaultdict
+from collections.abc import Callable
 
 from ..backends.base import Backend
 from ..compat.tensors import bytes_of, is_shared
@@ -155,12 +156,33 @@ def _add_survivor(costs: CostModel, value: Value, activation: Activation) -> Non
             moment.carried_weights += activation.nbytes * (not activation.batched)
 
 
+# %% ../../nbs/source/07_measure/04_tracing.ipynb #15a51b9d
+def _add_loans(
+    costs: CostModel, recording: Recording, last_moment: Callable[[object], int]
+) -> None:
+    """What is rebuilt for a backward pass inside the forward pass, whatever a plan keeps."""
+    largest = defaultdict[int, int](int)
+    for loan in recording.loans:
+        nbytes = costs.activations[loan.value.index].nbytes
+        largest[loan.start] = max(largest[loan.start], nbytes)
+        for moment in costs.moments[loan.start : max(last_moment(loan.storage), loan.start) + 1]:
+            moment.overhead += nbytes
+    for start, nbytes in largest.items():  # an input and a result, on the way to those
+        costs.moments[start].overhead += 2 * nbytes
+
+
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #1ae3deb5
 def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
     """How long the model's own code holds each value, and what we add to that."""
     died = {id(reference): order for order, reference in enumerate(recording.freed)}
     freed_before = [op.freed for op in recording.ops]
     last_read = {value: op.index for op in recording.ops for value in op.inputs}
+
+    def last_moment(storage: object) -> int:
+        return bisect.bisect_right(freed_before, died.get(id(storage), len(died))) - 1
+
+    origins = {loan.value: loan.earlier for loan in reversed(recording.loans)}
+    _add_loans(costs, recording, last_moment)
     # Recipes hold their inputs until the backward pass first asks for something.
     opening = min([at for a in costs.activations for at in a.saved_at[:1]], default=costs.turn + 1)
     for value, activation in zip(recording.values, costs.activations, strict=True):
@@ -173,11 +195,12 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
             activation.held_until = recording.overwritten[value] - 1
         elif _survives(value):
             _add_survivor(costs, value, activation)
+        elif value in origins:
+            activation.held_until = max(last_moment(origins[value]), value.born)
         elif value in recording.revoked or id(value.origin) not in died:  # we held it
             activation.held_until = last_read.get(value, value.born)
         else:
-            after = bisect.bisect_right(freed_before, died[id(value.origin)])
-            activation.held_until = max(after - 1, value.born)
+            activation.held_until = max(last_moment(value.origin), value.born)
     # A saved value may get a fingerprint, and another whenever it is rebuilt; all are copied once.
     fingerprints = sum(
         fingerprint_bytes(activation.nbytes) * (2 + 2 * len(activation.saved_at))
