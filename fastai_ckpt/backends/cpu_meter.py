@@ -94,6 +94,25 @@ class _InNode(Observer):
         return result
 
 
+# %% ../../nbs/source/03_backends/04_cpu_meter.ipynb #c1cc01ca
+def _count_with_gradients(ledger: Ledger, tensors: list[Tensor]) -> int:
+    """Count `tensors` and their gradients. Return the size of the largest gradient."""
+    gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
+    # One that an operator made under our eyes is counted already, as its storage.
+    dense = [t for t in tensors + gradients if not is_lazy(t) and has_storage(t)]
+    _count(ledger, [t for t in dense if not ledger.has(t.data_ptr())])
+    return max((each.nbytes for each in gradients if not each.is_sparse), default=0)
+
+
+# %% ../../nbs/source/03_backends/04_cpu_meter.ipynb #726eca23
+def _watch(node: Any, ledger: Ledger, workspace: int) -> None:
+    node.register_hook(functools.partial(_count_gradients, ledger, workspace))
+    if is_foreign(node):  # it may make anything, such as a 4-bit weight in floats
+        mode = _InNode(ledger)
+        node.register_prehook(lambda _: mode.start())
+        node.register_hook(lambda *_: mode.stop())
+
+
 # %% ../../nbs/source/03_backends/04_cpu_meter.ipynb #818db6eb
 class CpuMeter(Meter, Observer):
     """Counts the tensors that each batch makes, on top of the `residents`.
@@ -103,21 +122,16 @@ class CpuMeter(Meter, Observer):
 
     def __init__(self, residents: Residents, estimating: bool = True) -> None:
         super().__init__()
-        self._estimating, self._saw_all = estimating, False
+        self._estimating = estimating
+        self._saw_all = self._aside = False
         self._ledger, self._residents = Ledger(), residents
         self._workspaces: dict[int, int] = {}  # of the backward pass, by node
         self._leaf_hooks: list[RemovableHandle] = []  # a weight's node may outlive the batch
         self._count_residents()
 
     def _count_residents(self) -> int:
-        """Count them and their gradients. Return the size of the largest gradient."""
         with no_torch_function():
-            tensors = self._residents()
-            gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
-            # One that an operator made under our eyes is counted already, as its storage.
-            dense = [t for t in tensors + gradients if not is_lazy(t) and has_storage(t)]
-            _count(self._ledger, [t for t in dense if not self._ledger.has(t.data_ptr())])
-            return max((each.nbytes for each in gradients if not each.is_sparse), default=0)
+            return _count_with_gradients(self._ledger, self._residents())
 
     def begin(self, batch: list[Tensor]) -> None:
         _count(self._ledger, batch)
@@ -131,7 +145,19 @@ class CpuMeter(Meter, Observer):
         self._saw_all = False
         self.pause()
 
+    def step_aside(self) -> bool:
+        if innermost := self.is_innermost():
+            self._aside = True
+            self.stop()
+        return innermost
+
+    def come_back(self) -> None:
+        if self._aside:
+            self._aside = False
+            self.start()
+
     def pause(self) -> None:
+        self._aside = False
         self.stop()
         if self._go_blind in before_transform.stack:
             before_transform.stack.remove(self._go_blind)
@@ -173,7 +199,7 @@ class CpuMeter(Meter, Observer):
             seen = {None, *nodes}
             for node in nodes:
                 if sources := node.next_functions:
-                    self._watch(node)
+                    _watch(node, self._ledger, self._workspaces.get(sequence_nr(node), 0))
                 elif hasattr(node, "variable") and node.variable.grad is None:
                     count = functools.partial(_count_new_gradient, self._ledger, node.variable)
                     self._leaf_hooks.append(node.register_hook(count))
@@ -181,11 +207,3 @@ class CpuMeter(Meter, Observer):
                     if source not in seen and sequence_nr(source) >= first_node:
                         seen.add(source)
                         nodes.append(source)
-
-    def _watch(self, node: Any) -> None:
-        workspace = self._workspaces.get(sequence_nr(node), 0)
-        node.register_hook(functools.partial(_count_gradients, self._ledger, workspace))
-        if is_foreign(node):  # it may make anything, such as a 4-bit weight in floats
-            mode = _InNode(self._ledger)
-            node.register_prehook(lambda _: mode.start())
-            node.register_hook(lambda *_: mode.stop())

@@ -65,7 +65,14 @@ class Meter:
         """A batch starts."""
 
     def count_op(self, name: str, args: Sequence[Any], results: list[Tensor]) -> None:
-        """An operator has been replayed, out of the sight of any dispatch mode."""
+        """An operator has run out of its sight."""
+
+    def step_aside(self) -> bool:
+        """Stop watching operators until `come_back`, if it can. The caller has to report them."""
+        return False
+
+    def come_back(self) -> None:
+        """Watch again, unless it has been paused since."""
 
     def pause(self) -> None:
         """Take away whatever watches the forward pass."""

@@ -53,7 +53,7 @@ def _claim_for(
         return claim
     claim.size = growth = key.growth_over(entry.key)
     claim.scale = growth * max(growth, 1)  # attention grows with the square of the length
-    claim.saved = limit.saved
+    claim.saved, claim.trusted = limit.saved, limit.is_loose
     if workload.allocated and limit.budget is not None:
         missing = workload.missing_gradients()
         claim.withheld = max(workload.allocated + missing - limit.resident, 0)
@@ -74,10 +74,12 @@ def tape_for(scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: 
     tape.max_ops = MAX_PLANNED_OPS if scheduler.strategy.plans else None
     if (limit := claim.limit) is not None:
         resized = claim.size > 1 or bool(limit.ratio and claim.size != 1)
-        if resized or not plan_fits(claim):
-            if not resized and not limit.ratio:
+        if resized:
+            tape.resize(claim.size)
+        elif not plan_fits(claim):
+            if not limit.ratio:
                 insist(claim, limit.least * claim.size)
-            tape.guard(measured=not resized)
+            tape.guard()
     return tape
 
 

@@ -16,6 +16,7 @@ import torch
 from ..backends.autocast import Autocast
 from ..backends.base import Backend
 from ..compat.dispatch import no_torch_function
+from ..engine.claims import Claim
 from ..engine.fingerprints import mismatches
 from ..engine.path import Path
 from ..engine.replayable import barred
@@ -87,6 +88,11 @@ class Entry:
     room: float = math.inf
     # Once a checked step has passed: how many `upsets` there had been by then.
     verified_at: int | None = None
+    thrashed: bool = False  # the guard replayed too much for it, so another size needs its own plan
+
+    def note_success(self, claim: Claim, upsets: int) -> None:
+        """A backward pass that started from this plan is over."""
+        self.verified_at, self.thrashed = upsets, claim.replays_left < 0 and not claim.measured
 
 
 # %% ../../nbs/source/10_checkpointer/01_cache.ipynb #912e3010

@@ -81,7 +81,7 @@ def _start_hooks(forward: "ForwardPass", hooks: Hooks, needed: bool) -> None:
         scheduler.strategy.prepare(workload)
     with no_torch_function():
         tape.storages.keep_inputs(filter(is_plain, workload.inputs))
-    hooks.record(scheduler.steady)
+    hooks.record(scheduler.paths.steady)
 
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #38e186e3

@@ -189,5 +189,9 @@ class Observer(_Mode):  # type: ignore[valid-type,misc]
 
     def stop(self) -> None:
         """Stop being active. It is safe to call this twice, or without `start`."""
-        if (depth := _depth()) and _mode_at(depth - 1) is self:
+        if self.is_innermost():
             _pop(None)
+
+    def is_innermost(self) -> bool:
+        """Whether it is active, and no mode has started since."""
+        return bool(depth := _depth()) and _mode_at(depth - 1) is self

@@ -42,8 +42,11 @@ class Claim:
     settled: bool = False  # its kept values have forgotten their recipes
     alone: bool = True  # no other pass has been waiting beside it
     measured: bool = True  # its path and sizes are those that `limit` describes
-    size: float = 1.0  # against that pass: the least that it may be
-    scale: float = 1.0  # and the most
+    trusted: bool = False  # its plan is as good at any size, so only the device limits it
+    # Bounds on this pass's size divided by the measured pass's: the lower, and the upper.
+    size: float = 1.0
+    scale: float = 1.0
+    replays_left: float = math.inf  # operators, until the guard's replays count as thrashing
     saved: int = 0  # by plain training
     pledged: int = 0  # bytes that it will need, unseen
     withheld: int = 0  # of its limit, by other tensors than were allowed for
@@ -128,6 +131,8 @@ def allowance(claim: Claim, rivals: list[Claim]) -> float:
     """The bytes that `claim` and its `rivals` may have in their ledgers and kernels."""
     limit = claim.limit
     assert limit is not None
+    if claim.trusted or (claim.replays_left < 0 and limit.ratio and not limit.strict):
+        return math.inf
     saved, unseen = claim.saved, claim.pledged + limit.gradients * bool(rivals)
     for rival in rivals:
         saved += rival.saved

@@ -77,6 +77,6 @@ def evict(claim: Claim, rivals: list[Claim], nbytes: float, spared: Container[Va
         for source in sources:
             source.burden += _effort(value) + value.burden
         value.drop()
-        value.fate, value.burden = RECOMPUTE_ONCE, 0
+        value.fate, value.burden, value.evicted = RECOMPUTE_ONCE, 0, True
         holder.guarded, freed = True, freed + value.nbytes
     return freed

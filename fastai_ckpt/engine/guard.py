@@ -63,7 +63,8 @@ def plan_fits(claim: Claim) -> bool:
     assert claim.limit is not None
     rivals = gather(claim)
     others = sum(rival.ledger.bytes for rival in rivals)
-    return others + claim.limit.peak <= min(allowance(claim, rivals), claim.cap) + 1
+    peak = claim.scaled(claim.limit.peak) if claim.trusted else claim.limit.peak
+    return others + peak <= min(allowance(claim, rivals), claim.cap) + 1
 
 
 # %% ../../nbs/source/04_engine/15_guard.ipynb #8324d12c
@@ -75,7 +76,7 @@ def make_room(claim: Claim, need: float, spared: Spared = tuple) -> float:
     allowed = allowance(claim, rivals)
     if (excess := _held(claim, rivals) + need - min(allowed, claim.cap)) <= 0:
         return 0
-    evict(claim, rivals, excess + _SLACK * allowed, spared())
+    evict(claim, rivals, excess + _SLACK * min(allowed, claim.cap), spared())
     return max(_held(claim, rivals) + need - allowed, 0)
 
 

@@ -53,3 +53,8 @@ class Limit:
     state: int = 0  # the part of that which is the optimizer's
     # The part of the limit that each recent step left for that pass
     rooms: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT))
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether it is only an aim relative to plain training, which a plan keeps at any size."""
+        return bool(self.ratio) and not self.strict

@@ -77,6 +77,7 @@ class Backward:
 
     def _arrange(self, claim: Claim) -> None:
         """Leave the backward pass to its plan if that will do, and to the guard if not."""
+        claim.trusted &= not graph_is_kept()
         if claim.limit is not None:
             if claim.limit.watches_device:
                 look_at_device(claim)

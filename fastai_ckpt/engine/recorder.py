@@ -10,7 +10,6 @@ import functools
 from typing import Any
 
 from torch import Tensor
-from torch.autograd.graph import increment_version
 
 from fastai_ckpt.compat.autograd import (
     active_pack_hook,
@@ -20,6 +19,7 @@ from fastai_ckpt.compat.autograd import (
     push_saved_hooks,
 )
 
+from ..backends.instruments import Meter, counting
 from ..backends.registry import is_plain
 from ..compat.dispatch import no_torch_function
 from ..compat.observer import Observer
@@ -31,11 +31,12 @@ from .fallbacks import EngineChoice
 from .functions import Functions
 from .guard import give_way
 from .inner_backward import InnerBackward
+from .layouts import layout_of
 from .operators import Args, Kwargs, Operator, describe
 from .randomness import RandomState
 from .recipes import RecipeWriter, backend_of_call, obstacle_to
-from .replayable import barred
-from .results import Results
+from .replayable import COMPILED, barred
+from .results import Results, Written
 from .saver import Saver
 from .saves import unpack
 from .side_effects import is_vetted
@@ -89,6 +90,23 @@ def _late_obstacle(op: Op, args: Args, kwargs: Kwargs, result: Any) -> str:
     return "another thread drew from its generator at the same time"
 
 
+# %% ../../nbs/source/04_engine/30_recorder.ipynb #324b3e74
+def _copies_onto_itself(operator: Operator, args: Args) -> bool:
+    """Triton's interpreter ends each kernel by doing so with every argument."""
+    if operator.name != "copy_" or outside_custom_function():
+        return False
+    plain = [tensor for tensor in tensors_in(args[:2]) if is_plain(tensor)]
+    return len(plain) == 2 and len({(t.data_ptr(), layout_of(t)) for t in plain}) == 1
+
+
+# %% ../../nbs/source/04_engine/30_recorder.ipynb #bee268f7
+def _written(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> Written:
+    # An unknown `out=` tensor gets a value, or it would pass for a new result.
+    known_only = operator.in_place or operator.statistics
+    find = tape.storages.find if known_only else tape.storages.value_of
+    return [(t, find(t)) for t in operator.written(args, kwargs) if is_plain(t)]
+
+
 # %% ../../nbs/source/04_engine/30_recorder.ipynb #d6fdaf08
 def _cross_entropy(tape: Tape, saver: Saver, logits: Tensor, *args: Any) -> Tensor | None:
     """The loss in pieces. It saves the logits, which in plain training are free to change."""
@@ -122,7 +140,7 @@ class Recorder(Observer):
         super().__init__()
         self._tape, self._keep_all = tape, keep_all
         self._recipes, self._checks = RecipeWriter(tape), Checks(trying)
-        self._saver = Saver(tape)
+        self._saver, self._meters = Saver(tape), list[Meter]()
         self.before_swap = self._saver.before_swap
         self._unseen = UnseenWrites(tape, known or KnownWrites())
         self._results = Results(tape, self._unseen)
@@ -132,6 +150,9 @@ class Recorder(Observer):
             self.cross_entropy = functools.partial(_cross_entropy, tape, self._saver)
 
     def start(self) -> None:
+        # A meter's own mode would send each operator through Python a second time.
+        while meter := next((each for each in counting.meters if each.step_aside()), None):
+            self._meters.append(meter)
         super().start()
         self._tape.backward.meanwhile = InnerBackward(self._tape).fetch
         push_saved_hooks(self._saver.pack, unpack)
@@ -140,6 +161,8 @@ class Recorder(Observer):
         if active_pack_hook() == self._saver.pack:
             pop_saved_hooks()
         super().stop()
+        while self._meters:
+            self._meters.pop().come_back()
         self._tape.backward.meanwhile = None
         self._saver.recent.clear()
         with no_torch_function():
@@ -156,36 +179,32 @@ class Recorder(Observer):
                 if not outside_custom_function() and is_plain(args[0]):
                     self._unseen.note_custom_view(args[0])
                 return operator.func(*args, **kwargs) if kwargs else operator.func(*args)
+            if operator.overwrites and _copies_onto_itself(operator, args):
+                return args[0]
             return self._record(operator, args, kwargs or {})
 
     def _record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        tape, storages = self._tape, self._tape.storages
         self._unseen.before_op(args, kwargs)
-        op, written = tape.begin(operator), []
+        op = (tape := self._tape).begin(operator)
         op.backend = backend_of_call(args, kwargs)
-        if operator.writes or operator.statistics:
-            # An unknown `out=` tensor gets a value, or it would pass for a new result.
-            find = storages.find if operator.in_place or operator.statistics else storages.value_of
-            written = [(t, find(t)) for t in operator.written(args, kwargs) if is_plain(t)]
+        written = (
+            _written(tape, operator, args, kwargs) if operator.writes or operator.statistics else ()
+        )
         obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
         obstacle = obstacle or self._recipes.write(op, args, kwargs)
         for tensor, old in written:
             before_write(tape, old, tensor)
         if convolving := operator.name == "convolution":
             self._saver.release_unread_input(args[0], args[1])
-        failures = len(op.backend.failures)
-
+            failures = len(op.backend.failures)
         result = _run(tape, self._checks, op, args, kwargs)
         if not obstacle and (op.func is None or op.random is not None):
             obstacle = _late_obstacle(op, args, kwargs, result)
 
         if convolving and op.backend.falls_back:
             op.engine = EngineChoice.after(args, op.backend, failures)
-        if written and operator.name.startswith("_foreach_"):  # which can't do so inside a mode
-            increment_version([tensor for tensor, _ in written])
-        for tensor, old in written:
-            if old is not None and old not in storages.overwritten:  # two may share a storage
-                self._results.add_written(op, args, tensor, old, obstacle)
+        if written:
+            self._results.add_written(op, args, written, obstacle)
         if not operator.in_place:
             self._note_results(op, args, tensors_in(result), obstacle)
         tape.cursor.ops.append(op)
@@ -193,6 +212,8 @@ class Recorder(Observer):
         return result
 
     def _note_results(self, op: Op, args: Args, results: list[Tensor], obstacle: str) -> None:
+        for meter in () if op.operator.writes or op.operator.name == COMPILED else self._meters:
+            meter.count_op(op.operator.name, args, results)
         shortcut = bool(op.operator.statistics) and not obstacle and has_shortcut(op.operator, args)
         self._results.add_made(op, args, results, obstacle, only_first=shortcut)
         if shortcut:

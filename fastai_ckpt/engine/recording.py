@@ -29,6 +29,7 @@ from .tape import Tape
 from .values import Op, Value
 
 # %% ../../nbs/source/04_engine/31_recording.ipynb #bfd542ca
+_THRASHING = 2  # replays under the guard, for each operator of the forward pass
 _GROWN = 1.25  # times the planned pass's mean saved value: less may only be another path
 
 
@@ -95,7 +96,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = ()) -> Recording:
         tape.leave_path()
         path = Path([op.operator for op in cursor.ops], cursor.boundaries, taken)
     claim = tape.claim
-    claim.position = len(cursor.ops)
+    claim.position, claim.replays_left = len(cursor.ops), _THRASHING * len(cursor.ops)
     if claim.guarded or claim.limit is None:
         claim.saved = sum(value.nbytes for value in saved)
     if claim.limit is not None and not claim.measured:
@@ -132,7 +133,7 @@ def drop_all(recording: Recording) -> None:
     """Drop all that can be rebuilt, to make room for measuring."""
     for value in recording.values:
         if value.recipe is not None:
-            if value.store.tensor is not None:
+            if value.store.tensor is not None or value.evicted:
                 recording.revoked.add(value)
             value.drop()
 
@@ -151,7 +152,7 @@ def follow(recording: Recording, schedule: Schedule) -> None:
     """Catch up with a new `schedule` if there is room, and leave the rest to the guard if not."""
     claim = recording.backward.claim
     claim.limit, claim.measured, claim.size, claim.scale = schedule.limit, True, 1.0, 1.0
-    claim.withheld = 0
+    claim.withheld, claim.trusted = 0, schedule.limit is not None and schedule.limit.is_loose
     claim.guarded = schedule.limit is not None and not plan_fits(claim)
     if not claim.guarded:
         catch_up(recording, schedule)

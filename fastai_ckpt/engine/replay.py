@@ -81,6 +81,7 @@ def _guarded_call(op: Op, bases: dict[Value, Tensor], claim: Claim, todo: list[O
     if claim.limit is not None:
         need = claim.needs(claim.block).carried + claim.needs(op.block).forward
         make_room(claim, claim.scaled(need), spared)
+        claim.replays_left -= 1
     failures = len(op.backend.failures)
     try:
         results = op.call(bases)

@@ -32,8 +32,9 @@ NEVER = re.compile(
     | _foreach_.* | _amp_.* | _fused_(adam|sgd|adagrad).* | _pin_memory | _copy_from.*
     | _nested.* | .*sparse.* | _efficientzerotensor | _cudnn_init_dropout_state | miopen_rnn
     | _cudnn_rnn_flatten_weight | .*rnn.*_backward | linalg_lstsq | .*ctc_loss.*
-    # These make little, and either wait for the device or can't be measured on zeros.
-    | nonzero | _?unique.* | bincount | repeat_interleave | multinomial | _?segment_reduce.*
+    # These make little, and wait for the device, can't be measured on zeros, or read all logits.
+    | nll_loss(2d)?_forward | nonzero | _?unique.* | bincount | repeat_interleave | multinomial
+    | _?segment_reduce.*
     """,
     re.VERBOSE,
 )
@@ -46,7 +47,7 @@ RACING_THREADS = re.compile(r"(_unsafe)?_?(index_put|put|index_copy|max_unpool).
 RACING_ON_A_GPU = re.compile(
     r"""
     .*index_(add|reduce|put_accumulate) | scatter.* | (_?logcumsumexp|cumsum|cumprod) | histc
-    | kthvalue | (nan)?median | mode | nll_loss2d_forward
+    | kthvalue | (nan)?median | mode
     | .*(conv|pool|upsample|pad|attention|embedding|grid_sampler|unfold|dist).*_backward.*
     """,
     re.VERBOSE,

@@ -65,7 +65,9 @@ class Saver:
         tape = self._tape
         if (value := tape.storages.find(tensor)) is None and is_plain(tensor):
             maker = base_of(tensor).grad_fn
-            if maker is not None and sequence_nr(maker) >= tape.first_node:
+            made = maker is not None and sequence_nr(maker) >= tape.first_node
+            # A backward pass gets a view of a weight back as a tensor that has no base.
+            if made and not tape.backward.weights.include(tensor.untyped_storage()):
                 value = tape.storages.add(tensor)
                 value.reason = "its operator ran unobserved"
                 tape.place(value, tensor)

@@ -15,7 +15,7 @@ from ..compat.autograd import next_sequence_nr
 from ..errors import CheckpointError
 from .claims import Claim
 from .drops import Drops
-from .guard import make_room
+from .guard import make_room, plan_fits
 from .operators import Operator
 from .path import Cursor, Path
 from .pending import Backward
@@ -80,7 +80,7 @@ class Tape:
             return
         # Smaller values keep a budget all the more, but maybe not a ratio.
         if size != value.nbytes and (size < value.nbytes or (claim.limit and claim.limit.ratio)):
-            self.guard(measured=False)
+            self.resize(value.nbytes / max(size, 1))
         if value.recipe is not None:
             fate = self.schedule.fates.get(value.index)
             if fate is KEEP:
@@ -89,6 +89,16 @@ class Tape:
             elif fate is PACK:
                 value.pack(tensor)
                 claim.ledger.add(value.store, value.store.nbytes)
+
+    def resize(self, growth: float) -> None:
+        """Some value is `growth` times its planned size."""
+        claim = self.claim
+        if not claim.trusted:
+            self.guard(measured=False)
+        elif not claim.guarded and (claim.measured or growth > claim.scale):
+            claim.measured, claim.scale = False, max(claim.scale, growth)
+            if not plan_fits(claim):
+                self.guard()
 
     def guard(self, measured: bool = True) -> None:
         """The plan alone may not keep the limit from here on. The pass may not be as `measured`."""
@@ -109,7 +119,7 @@ class Tape:
 
     def leave_path(self) -> None:
         """The forward pass is not the planned one."""
-        self.path = None
+        self.path, self.claim.trusted = None, False
         self.cursor.checking |= bool(self.saves.exposed)
         self.cursor.detour()
         self.guard(measured=False)

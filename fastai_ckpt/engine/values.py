@@ -55,6 +55,7 @@ class Value:
     fate: Fate = RECOMPUTE_ONCE
     store: Store = RECOMPUTED
     lent: Tensor | None = None  # what its saves share, once a foreign kernel may have written to it
+    evicted: bool = False  # we held it for a while, so its storage has outlived the model's use
     burden: int = 0  # the effort of the dropped values that would be rebuilt from it
     upstream: int = 0  # the effort of rebuilding it, when that was last worked out
 

@@ -47,13 +47,17 @@ class Weights:
         self._unsorted.append(weight)
         return weight
 
-    def _take(self, storage: torch.UntypedStorage) -> list[Weight]:
-        """Hand over those that read `storage`, so that a rescued copy dies with its recipes."""
+    def include(self, storage: torch.UntypedStorage) -> bool:
+        """Whether any of them is on `storage`."""
         # Few steps ever ask, so the weights are sorted only now.
         while self._unsorted:
             weight = self._unsorted.pop()
             self._by_storage.setdefault(id(weight.data.untyped_storage()), []).append(weight)
-        return self._by_storage.pop(id(storage), [])
+        return id(storage) in self._by_storage
+
+    def _take(self, storage: torch.UntypedStorage) -> list[Weight]:
+        """Hand over those that read `storage`, so that a rescued copy dies with its recipes."""
+        return self._by_storage.pop(id(storage)) if self.include(storage) else []
 
     def rescue(self, storage: torch.UntypedStorage) -> None:
         """Move the readers of `storage` to a copy, before a forward pass writes to it."""

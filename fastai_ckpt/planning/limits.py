@@ -24,12 +24,13 @@ from .cost_model import CostModel
 from .forecast import Forecast
 from .pieces import in_pieces
 from .progress import Progress
-from .search import by_blocks, fastest, leanest, relaxed
+from .search import fastest, leanest, relaxed
+from .segments import by_blocks
 from .simulate import Simulation
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #41d073bd
 _CLEAR = 1.5  # times the floor: from there up, pieces gain nothing
-_BELOW_BLOCKS = 0.9
+_BELOW_BLOCKS = (0.9, 0.94, 0.98)  # of their peak: the aim, and what it yields to for time's sake
 _SLACK = 1.002  # on a budget that we suggest: the next run may hold a few more small tensors
 
 
@@ -50,12 +51,20 @@ def lowest(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
     return leanest(in_pieces(costs, exact, progress), progress)
 
 
-# %% ../../nbs/source/06_planning/12_limits.ipynb #f3ad90ae
+# %% ../../nbs/source/06_planning/12_limits.ipynb #543db7c1
 def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
-    """The fastest plan that needs clearly less than a checkpoint at each block, or the leanest."""
-    limit = int(_BELOW_BLOCKS * by_blocks(costs).peak)
-    plan = _fastest(costs, limit, exact, progress)
-    return plan if plan.peak <= limit else relaxed(plan, progress)
+    """A plan that needs less than a checkpoint at each block, in no more time."""
+    blocks = by_blocks(costs)
+    first, *later = (int(share * blocks.peak) for share in _BELOW_BLOCKS)
+    plan = _fastest(costs, first, exact, progress)
+    if plan.peak > first:
+        plan = relaxed(plan, progress)
+    for limit in later:
+        if plan.seconds > blocks.seconds:
+            plan = relaxed(plan, progress, limit)
+    if plan.seconds > blocks.seconds or plan.peak > blocks.peak:
+        return relaxed(Simulation(plan.costs, dict(enumerate(blocks.fates))), progress)
+    return plan
 
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #1ff257b1
@@ -88,7 +97,11 @@ def within_budget(forecast: Forecast, budget: int, progress: Progress) -> Simula
     allowance = forecast.allowance(budget)
     if allowance < forecast.costs.planning_peak():
         return None
-    simulation = _fastest(forecast.costs, allowance, forecast.exact, progress)
+    # To keep what recipes read beside all that is saved could take more than plain training.
+    costs = forecast.costs
+    plain = int(1.02 * costs.plain_profile().max()) + max(m.overhead for m in costs.moments)
+    if plain >= allowance or (simulation := fastest(costs, plain, progress)).peak > allowance:
+        simulation = _fastest(costs, allowance, forecast.exact, progress)
     return simulation if forecast.budget_for(forecast.peak(simulation)) <= budget else None
 
 

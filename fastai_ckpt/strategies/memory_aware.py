@@ -71,7 +71,7 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
         fits = other.peak <= room
         return _schedule_of(other, forecast, replace(limit, peak=other.peak)) if fits else None
 
-    seconds = defaultdict[str, float](float)
+    seconds, plain = defaultdict[str, float](float), int(plan.costs.plain_profile().max())
     for recipe, effect in zip(plan.costs.recipes, plan.effects, strict=True):
         seconds[recipe.block] += effect.seconds
     return Schedule(
@@ -79,7 +79,7 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
         substitutes=substitutes_for(plan),
         limit=limit,
         replan=replan,
-        idle=not limit.ratio and not plan.seconds and ROOMY * plan.peak <= limit.nbytes,
+        idle=not limit.ratio and ROOMY * max(plan.peak, plain) <= limit.nbytes,
         prediction=Prediction(
             forecast.peak(plan), forecast.plain_peak, limit.budget, seconds, forecast.timeline(plan)
         ),

@@ -1,0 +1,125 @@
+"""`"low"` beside the checkpointing that transformers, timm and diffusers have built in."""
+
+from functools import partial
+
+import diffusers
+import pytest
+import timm
+import torch
+import transformers
+
+from benchmarks.measure import peak_bytes
+from fastai_ckpt import CheckpointModule, MemoryAware
+from tests.helpers import Lambda, assert_identical, loss_of, replaying, seed, snapshot
+
+pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
+TEXT = {
+    **{"vocab_size": 64, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2},
+    **{"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2},
+}
+WIDE = {"intermediate_size": 96}
+GROUPED = WIDE | {"num_key_value_heads": 2, "head_dim": 16}
+EXPERTS = GROUPED | {"num_experts_per_tok": 2}
+BART = {"decoder_layers": 2, "encoder_ffn_dim": 96, "decoder_ffn_dim": 96}
+BART |= {"decoder_attention_heads": 2}
+
+
+def of_transformers(kind, task, **options):
+    config = transformers.AutoConfig.for_model(kind, **options)
+    model = getattr(transformers, f"AutoModel{task}").from_config(config)
+    return model, model.gradient_checkpointing_enable
+
+
+def text(kind, task="ForCausalLM", **options):
+    model, switch = of_transformers(kind, task, **TEXT | options)
+    tokens = torch.randint(3, 64, (8, 64))
+    cache = {} if task == "ForMaskedLM" else {"use_cache": False}
+    return model, switch, lambda model: model(input_ids=tokens, labels=tokens, **cache).loss
+
+
+def vision(kind, **options):
+    model, switch = of_transformers(kind, "ForImageClassification", image_size=64, **options)
+    images = torch.randn(8, 3, 64, 64)
+    return model, switch, lambda model: loss_of(model(images))
+
+
+def of_timm(name, **options):
+    model, images = timm.create_model(name, num_classes=4, **options), torch.randn(8, 3, 64, 64)
+    return model, model.set_grad_checkpointing, lambda model: loss_of(model(images))
+
+
+def of_diffusers(kind, channels=4, extras=dict, **options):
+    model, given = getattr(diffusers, kind)(**options), extras()
+    images = torch.randn(8, channels, 16, 16)
+    switch = model.enable_gradient_checkpointing
+    return model, switch, lambda model: loss_of(model(images, **given).sample)
+
+
+LAYERS = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "patch_size": 8}
+TOKENS = {"img_size": 64, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
+SCAN = {"state_size": 8, "chunk_size": 16}
+T5 = {"d_ff": 96, "d_kv": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+CONVNETS = ("resnet", "convnext", "efficientnet", "byobnet", "nfnet")
+UNET = {"block_out_channels": (16, 32), "norm_num_groups": 4, "layers_per_block": 1}
+MODELS = {
+    **{k: partial(text, k, **GROUPED) for k in ("llama", "mistral", "qwen3", "gemma2", "olmo2")},
+    **{k: partial(text, k, **WIDE) for k in ("gpt_neox", "phi", "phi3")},
+    **{k: partial(text, k) for k in ("gpt2", "bloom", "falcon")},
+    **{k: partial(text, k, "ForMaskedLM", **WIDE) for k in ("bert", "deberta-v2", "modernbert")},
+    "opt": partial(text, "opt", ffn_dim=96, word_embed_proj_dim=32),
+    "mixtral": partial(text, "mixtral", num_local_experts=4, **EXPERTS),
+    "mamba2": partial(text, "mamba2", num_heads=4, head_dim=16, n_groups=1, **SCAN),
+    "fnet": partial(text, "fnet", "ForMaskedLM", **WIDE),
+    "t5": partial(text, "t5", "ForSeq2SeqLM", **T5),
+    "bart": partial(text, "bart", "ForSeq2SeqLM", **BART),
+    "vit": partial(vision, "vit", **LAYERS, **WIDE),
+    "dinov2": partial(vision, "dinov2", **LAYERS),
+    "swin": partial(vision, "swin", embed_dim=16, depths=[2, 2], num_heads=[2, 2], window_size=4),
+    "timm's vit": partial(of_timm, "vit_tiny_patch16_224", **TOKENS),
+    "eva": partial(of_timm, "eva02_tiny_patch14_224", **TOKENS),
+    **{k: partial(of_timm, f"test_{k}") for k in CONVNETS},
+    "unet": partial(
+        of_diffusers, "UNet2DModel", 3, lambda: {"timestep": 10},
+        down_block_types=["DownBlock2D", "AttnDownBlock2D"],
+        up_block_types=["AttnUpBlock2D", "UpBlock2D"], **UNET,
+    ),
+    "conditional unet": partial(
+        of_diffusers, "UNet2DConditionModel", 4,
+        lambda: {"timestep": 10, "encoder_hidden_states": torch.randn(8, 7, 16)},
+        down_block_types=["CrossAttnDownBlock2D", "DownBlock2D"],
+        up_block_types=["UpBlock2D", "CrossAttnUpBlock2D"],
+        cross_attention_dim=16, attention_head_dim=2, **UNET,
+    ),
+    "dit": partial(
+        of_diffusers, "DiTTransformer2DModel", 4,
+        lambda: {"timestep": torch.arange(8), "class_labels": torch.arange(8)},
+        num_attention_heads=2, attention_head_dim=16, num_layers=3, sample_size=16,
+    ),
+    "autoencoder": partial(
+        of_diffusers, "AutoencoderKL", 3, down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2, **UNET,
+    ),
+}  # fmt: skip
+
+
+def two_steps(make, how):
+    """The state after two steps, and the peak of the second above the weights and gradients."""
+    seed()
+    model, switch, loss = make()
+    whole = Lambda(lambda self: loss(self.model), model=model).train()
+    if how == "switch":
+        switch()
+    elif how == "low":
+        whole = CheckpointModule(whole, strategy=MemoryAware("low"))
+    whole().backward()
+    peak = peak_bytes(lambda: whole().backward())
+    return snapshot(model), peak
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_low_is_identical_and_needs_no_more_than_the_models_own_switch(name):
+    (plain, _), (_, theirs) = two_steps(MODELS[name], "plain"), two_steps(MODELS[name], "switch")
+    with replaying():
+        state, ours = two_steps(MODELS[name], "low")
+    assert_identical(state, plain)
+    assert ours <= theirs
