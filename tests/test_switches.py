@@ -103,7 +103,7 @@ MODELS = {
 
 
 def two_steps(make, how):
-    """The state after two steps, and the peak of the second above the weights and gradients."""
+    """The state after two steps, and the peaks of a step with and without earlier gradients."""
     seed()
     model, switch, loss = make()
     whole = Lambda(lambda self: loss(self.model), model=model).train()
@@ -112,8 +112,10 @@ def two_steps(make, how):
     elif how == "low":
         whole = CheckpointModule(whole, strategy=MemoryAware("low"))
     whole().backward()
-    peak = peak_bytes(lambda: whole().backward())
-    return snapshot(model), peak
+    adding = peak_bytes(lambda: whole().backward())
+    state = snapshot(model)
+    model.zero_grad()
+    return state, (adding, peak_bytes(lambda: whole().backward()))
 
 
 @pytest.mark.parametrize("name", MODELS)
@@ -122,4 +124,4 @@ def test_low_is_identical_and_needs_no_more_than_the_models_own_switch(name):
     with replaying():
         state, ours = two_steps(MODELS[name], "low")
     assert_identical(state, plain)
-    assert ours <= theirs
+    assert ours[0] <= theirs[0] and ours[1] <= theirs[1]

@@ -94,6 +94,7 @@ class _Rehearsal:
         self.in_flight = {edge: zeros for edge in roots if (zeros := zeros_for(edge)) is not None}
         self.splitters: dict[str, Splitter] = {}  # like convolutions share one
         self.for_weights: dict[Edge, int] = {}
+        self.finished = 0  # bytes of gradients that have reached their weights
 
     def deliver(self, edge: Edge, gradient: Tensor) -> None:
         earlier = self.in_flight.pop(edge, None)
@@ -113,7 +114,7 @@ class _Rehearsal:
     def run(self, node: Node) -> Rehearsed | None:
         if hasattr(node, "variable"):
             if isinstance(node.variable, nn.Parameter):  # its gradient is counted elsewhere
-                self.in_flight.pop((node, 0), None)
+                self.finished += bytes_of(tensors_in(self.in_flight.pop((node, 0), None)))
                 self.for_weights.pop((node, 0), None)
             return None
         packed = list(packed_by(node))
@@ -125,6 +126,7 @@ class _Rehearsal:
             carried=self.bench.gauge.live - self.baseline,
             carried_weights=sum(self.for_weights.values()),
             weight_bytes=bytes_of(filter(is_weight, held)),
+            gradients=self.finished,
             # Another library's hook, such as torch.utils.checkpoint's, may run the user's code.
             rehearsed=is_builtin(node) and all(hook in (None, unpack) for _, hook in packed),
         )

@@ -115,6 +115,7 @@ def _add_backward(costs: CostModel, recording: Recording, nodes: list[Rehearsed]
                 last.carried,
                 node_end=last.node_end,
                 carried_weights=last.carried_weights,
+                gradients=last.gradients,
                 block=block,
             )
             for _ in node.saves[1:]

@@ -7,7 +7,7 @@ __all__ = ["Activation", "CostModel", "Moment", "Packing", "Recipe", "Remeasure"
 
 # %% ../../nbs/source/06_planning/01_cost_model.ipynb #30e3f4f1
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -86,6 +86,7 @@ class Moment:
     carried_weights: int = 0  # the part of `carried` that is gradients of weights
     burst_weights: int = 0  # likewise for `burst`
     weight_bytes: int = 0  # the weights that its kernel reads
+    gradients: int = 0  # of weights, finished by now. They count as static memory
     seconds: float = 0.0
     remeasure: Remeasure | None = None  # its `burst`
     block: str = ""
@@ -156,6 +157,12 @@ class CostModel:
     def has_splits(self) -> bool:
         """Whether a plan has chosen to run any kernel in pieces."""
         return any(moment.split for moment in self.moments)
+
+    def with_overhead(self, extras: Iterable[int]) -> "CostModel":
+        """The same step, with so many more bytes at each moment."""
+        moments = zip(self.moments, extras, strict=True)
+        raised = [dataclasses.replace(m, overhead=m.overhead + int(extra)) for m, extra in moments]
+        return dataclasses.replace(self, moments=raised)
 
     def with_loss(self, nbytes: int) -> "CostModel":
         """The same step with a loss that needs `nbytes`."""

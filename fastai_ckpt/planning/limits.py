@@ -16,7 +16,8 @@ __all__ = [
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #a06a67c1
 import math
-from dataclasses import replace
+
+import numpy as np
 
 from ..errors import BudgetError
 from ..sizes import format_size
@@ -25,12 +26,12 @@ from .forecast import Forecast
 from .pieces import in_pieces
 from .progress import Progress
 from .search import fastest, leanest, relaxed
-from .segments import by_blocks
+from .segments import by_blocks, profile_of_torch
 from .simulate import Simulation
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #41d073bd
 _CLEAR = 1.5  # times the floor: from there up, pieces gain nothing
-_BELOW_BLOCKS = (0.9, 0.94, 0.98)  # of their peak: the aim, and what it yields to for time's sake
+_BELOW_BLOCKS = (0.9, 0.93, 0.96, 1)  # of their peak: the aim, and what it yields to for time
 _SLACK = 1.002  # on a budget that we suggest: the next run may hold a few more small tensors
 
 
@@ -51,12 +52,11 @@ def lowest(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
     return leanest(in_pieces(costs, exact, progress), progress)
 
 
-# %% ../../nbs/source/06_planning/12_limits.ipynb #543db7c1
-def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
-    """A plan that needs less than a checkpoint at each block, in no more time."""
-    blocks = by_blocks(costs)
-    first, *later = (int(share * blocks.peak) for share in _BELOW_BLOCKS)
-    plan = _fastest(costs, first, exact, progress)
+# %% ../../nbs/source/06_planning/12_limits.ipynb #2d7c850a
+def _in_time(blocks: Simulation, peak: int, exact: bool, progress: Progress) -> Simulation:
+    """A plan that stays well under `peak`, as far as it can in the time of the plan `blocks`."""
+    first, *later = (int(share * peak) for share in _BELOW_BLOCKS)
+    plan = _fastest(blocks.costs, first, exact, progress)
     if plan.peak > first:
         plan = relaxed(plan, progress)
     for limit in later:
@@ -67,16 +67,25 @@ def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulatio
     return plan
 
 
+# %% ../../nbs/source/06_planning/12_limits.ipynb #12799f2e
+def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
+    """A plan that needs less than a checkpoint at each block, in no more time."""
+    theirs = profile_of_torch(by_blocks(costs))
+    # After zero_grad(), the gradients pile up as the backward pass goes. That must hold then too.
+    gradients = np.array([moment.gradients for moment in costs.moments])
+    extras = np.maximum(gradients - ((theirs + gradients).max() - theirs.max()), 0)
+    blocks = by_blocks(costs.with_overhead(extras))
+    plan = _in_time(blocks, min(blocks.peak, int(1.04 * theirs.max())), exact, progress)
+    return Simulation(plan.costs.with_overhead(-extras), dict(enumerate(plan.fates)))
+
+
 # %% ../../nbs/source/06_planning/12_limits.ipynb #1ff257b1
 def within_room(costs: CostModel, room: int, exact: bool, progress: Progress) -> Simulation:
     """The fastest plan within `room`, or one that passes it only at the moments when it has to."""
     if (plan := _fastest(costs, room, exact, progress)).peak <= room:
         return plan
-    moments = [
-        replace(moment, overhead=moment.overhead - max(level - room, 0))
-        for moment, level in zip(plan.costs.moments, plan.profile.tolist(), strict=True)
-    ]
-    levelled = Simulation(replace(plan.costs, moments=moments), dict(enumerate(plan.fates)))
+    costs = plan.costs.with_overhead(np.minimum(room - plan.profile, 0))
+    levelled = Simulation(costs, dict(enumerate(plan.fates)))
     return Simulation(plan.costs, dict(enumerate(relaxed(levelled, progress).fates)))
 
 
