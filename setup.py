@@ -14,7 +14,8 @@ setup(
     install_requires=settings["requirements"].split(),
     extras_require={
         "test": testing,
-        "dev": testing + settings["dev_requirements"].split(),
+        "kernels": (kernels := settings["kernels_requirements"].split()),
+        "dev": testing + kernels + settings["dev_requirements"].split(),
         "transformers": settings["transformers_requirements"].split(),
         "lightning": settings["lightning_requirements"].split(),
     },

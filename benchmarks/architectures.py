@@ -9,6 +9,8 @@ import timm
 import torch
 import torchvision
 import transformers
+from fastai.text.learner import get_text_classifier
+from fastai.text.models.awdlstm import AWD_LSTM, awd_lstm_clas_config
 from fastai.vision.learner import create_unet_model
 from fastai.vision.models.xresnet import xresnet34
 from torch import Tensor, nn
@@ -74,6 +76,34 @@ def lora_llama() -> Workload:
         peft.LoraConfig(target_modules=["q_proj", "v_proj"]), workload.model.model
     )
     return workload
+
+
+def qlora_llama(small: bool = False) -> Workload:
+    """The same on the 4-bit layers of bitsandbytes."""
+    workload, bitsandbytes = (
+        llama(1000, 64 if small else 512),
+        importlib.import_module("bitsandbytes"),
+    )
+    model, peft = workload.model.model, importlib.import_module("peft")
+    for parent in list(model.model.modules()):
+        for name, layer in parent.named_children():
+            if isinstance(layer, nn.Linear):
+                sizes = layer.in_features, layer.out_features
+                packed = bitsandbytes.nn.Linear4bit(*sizes, False, torch.float32, quant_type="nf4")
+                packed.load_state_dict(layer.state_dict())
+                setattr(parent, name, packed.to("cpu"))  # which quantizes it
+    model.is_loaded_in_4bit = True
+    peft.inject_adapter_in_model(peft.LoraConfig(target_modules=["q_proj", "v_proj"]), model)
+    return workload
+
+
+def awd_lstm(small: bool = False) -> Workload:
+    """fastai's text classifier, narrow, on documents of several windows."""
+    width, length = (64, 240) if small else (256, 576)
+    config = awd_lstm_clas_config | {"emb_sz": width // 2, "n_hid": width}
+    model = get_text_classifier(AWD_LSTM, 500, 2, seq_len=length // 8, config=config)
+    classifier = _Calling(model, lambda model, x: model(x)[0])
+    return Workload(classifier, torch.randint(2, 500, (16, length)), list(model[0].module.rnns))
 
 
 def mamba() -> Workload:

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.measure import peak_bytes
-from fastai_ckpt import CheckpointModule, MemoryAware
+from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
 from tests.helpers import Lambda, assert_identical, loss_of, replaying, seed, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
@@ -125,3 +125,34 @@ def test_low_is_identical_and_needs_no_more_than_the_models_own_switch(name):
         state, ours = two_steps(MODELS[name], "low")
     assert_identical(state, plain)
     assert ours[0] <= theirs[0] and ours[1] <= theirs[1]
+
+
+@pytest.mark.parametrize("strategy", [MemoryAware("low"), Uniform(1)], ids=repr)
+@pytest.mark.parametrize("use_cache", [True, False])
+def test_a_key_value_cache_is_named_when_it_costs_over_a_tenth(strategy, use_cache, recwarn):
+    model, _ = of_transformers("llama", "ForCausalLM", **TEXT | GROUPED | {"num_hidden_layers": 8})
+    model, tokens = CheckpointModule(model, strategy=strategy), torch.randint(3, 64, (8, 64))
+    model(tokens, labels=tokens, use_cache=use_cache).loss.backward()
+    assert any("use_cache=False" in str(each.message) for each in recwarn) == use_cache
+
+
+@pytest.mark.parametrize("together", [True, False], ids=["one recording", "two"])
+def test_low_keeps_its_word_in_every_step_of_two_passes_of_changing_lengths(together):
+    def steps(how):
+        seed()
+        model, switch, _ = MODELS["bert"]()
+        low = partial(CheckpointModule, strategy=MemoryAware("low")) if how == "low" else None
+        switch() if how == "switch" else None
+        encode = low(model) if low and not together else model
+        both = Lambda(lambda self, *xs: sum(loss_of(self.encode(x)) for x in xs), encode=encode)
+        both, figures = low(both) if low and together else both, []
+        for lengths in [(40, 64), (34, 60), (44, 58), (38, 50), (42, 62), (36, 70)]:
+            texts = [torch.randint(3, 64, (8, length)) for length in lengths]
+            with replaying(expected=False) as replays:
+                peak = peak_bytes(lambda: both(*texts).backward())  # noqa: B023
+            figures.append((peak, sum(replays)))
+        return figures
+
+    ours, theirs = steps("low"), steps("switch")
+    assert all(mine <= known for (mine, _), (known, _) in zip(ours, theirs, strict=True))
+    assert 0 < max(replays for _, replays in ours) <= ours[0][1]

@@ -8,6 +8,7 @@ __all__ = [
     "fused_dropout",
     "guards",
     "in_vmap",
+    "is_unobserved",
     "kernel_of",
     "no_autocast",
     "no_torch_function",
@@ -38,6 +39,7 @@ fused_dropout = private("_fused_dropout")
 _KeySet, _Exclude = private("_C.DispatchKeySet"), private("_C._ExcludeDispatchKeyGuard")
 _Force = private("_C._ForceDispatchKeyGuard")
 _is_included = private("_C._dispatch_tls_is_dispatch_key_included")
+_is_excluded = private("_C._dispatch_tls_is_dispatch_key_excluded")
 _ABOVE_MODES = "AutogradFunctionality AutogradOther AutogradNestedTensor AutocastCPU AutocastCUDA"
 _VMAP = "VmapMode FuncTorchDynamicLayerFrontMode"  # the old kind, and that of `torch.func`
 _BELOW_VMAP = "FuncTorchVmapMode FuncTorchDynamicLayerBackMode"
@@ -68,6 +70,12 @@ def unobserved_from_here() -> None:
     """As `unobserved`, until autograd puts this thread's state back after the running node."""
     for name in ("Python", "PythonTLSSnapshot"):
         look_up("_C._dispatch_tls_set_dispatch_key_excluded")(_key(name), True)
+
+
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #41c64de5
+def is_unobserved() -> bool:
+    """Whether this thread's operators are hidden from every mode."""
+    return bool(_is_excluded(_key("Python")))
 
 
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #9036dbbe

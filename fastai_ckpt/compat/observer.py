@@ -29,7 +29,8 @@ _MODE_SENSITIVE = """
     ctc_loss.Tensor"""
 # Under a mode, it is the backward formulas of these that take another path.
 _SENSITIVE_IN_BACKWARD = """
-    prod prod.dim_int cumprod cumprod_ masked_fill.Tensor masked_fill_.Tensor _linalg_det"""
+    prod prod.dim_int cumprod cumprod_ masked_fill.Tensor masked_fill_.Tensor _linalg_det
+    max min median nanmedian"""
 _SWAP = "_has_compatible_shallow_copy_type"  # the only operator that `tensor.data = ...` calls
 _starting = threading.Lock()
 
@@ -132,32 +133,14 @@ def _register_kernels() -> torch.library.Library:
     return library
 
 
-# %% ../../nbs/source/02_compat/08_observer.ipynb #55636130
+# %% ../../nbs/source/02_compat/08_observer.ipynb #0b6a4b09
 @functools.cache
-def _hide_from_compiler(code: object, callees: str = "SKIP") -> None:
+def _hide_from_compiler(code: object) -> None:
     """PyTorch would hide a mode's handler from torch.compile with a wrapper, on each call."""
     frames = "_C._dynamo.eval_frame"
-    actions = [look_up(f"{frames}._FrameAction.{name}") for name in ("SKIP", callees)]
-    strategy = look_up(f"{frames}._FrameExecStrategy")(*actions)
-    look_up(f"{frames}.set_code_exec_strategy")(code, strategy)
-
-
-# %% ../../nbs/source/02_compat/08_observer.ipynb #557882ac
-@functools.cache
-def _show_functions() -> None:
-    """Send each call of a custom autograd function to a mode that has an `apply_function`."""
-    original = vars(look_up("_C._FunctionBase"))["apply"]
-    compiler = look_up("_C._dynamo.eval_frame.get_eval_frame_callback")
-
-    def apply(function: type, /, *args: Any, **kwargs: Any) -> Any:
-        for at in () if kwargs or compiler() else range(_depth()):
-            if around := getattr(_mode_at(at), "apply_function", None):
-                return around(function, functools.partial(original, function), args)
-        return original(function, *args, **kwargs)
-
-    _hide_from_compiler(apply.__code__, callees="DEFAULT")
-    # `Function.apply` ends here, so this serves a method that was bound earlier too.
-    look_up("autograd.function._SingleLevelFunction").apply = classmethod(apply)
+    skip = look_up(f"{frames}._FrameAction.SKIP")
+    everything = look_up(f"{frames}._FrameExecStrategy")(skip, skip)
+    look_up(f"{frames}.set_code_exec_strategy")(code, everything)
 
 
 # %% ../../nbs/source/02_compat/08_observer.ipynb #ff224101
@@ -167,7 +150,6 @@ class Observer(_Mode):  # type: ignore[valid-type,misc]
     only_observes = supports_higher_order_operators = True
     cross_entropy: Callable[..., Tensor | None] | None = None  # another way to the same result
     before_swap: Callable[[Tensor, Tensor], None] | None = None  # hears of `tensor.data = data`
-    apply_function: Callable[..., Any] | None = None  # calls a custom autograd function for us
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -183,7 +165,6 @@ class Observer(_Mode):  # type: ignore[valid-type,misc]
         with _starting:
             _register_kernels()
             announce_transforms()
-            _show_functions()
         _hide_from_compiler(self.__torch_dispatch__.__code__)
         _push(self)  # not `__enter__`, whose flags are shared between threads
 

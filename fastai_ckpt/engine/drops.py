@@ -36,6 +36,11 @@ class Drops:
         """Whether any may be ready to go."""
         return bool(self._dead or self._lingering)
 
+    @property
+    def ready(self) -> int:
+        """How many have lost their tensor since the last `release`."""
+        return len(self._dead)
+
     def add(self, tensor: Tensor) -> None:
         """Hold the storage of `tensor`."""
         if (key := id(storage := tensor.untyped_storage())) not in self._held:

@@ -144,8 +144,7 @@ class Recorder(Observer):
         self.before_swap = self._saver.before_swap
         self._unseen = UnseenWrites(tape, known or KnownWrites())
         self._results = Results(tape, self._unseen)
-        if not keep_all:
-            self.apply_function = Functions(tape, self._recipes, self._results, self._unseen).apply
+        self._functions = Functions(tape, self._recipes, self._results, self._unseen)
         if pieces:
             self.cross_entropy = functools.partial(_cross_entropy, tape, self._saver)
 
@@ -156,8 +155,11 @@ class Recorder(Observer):
         super().start()
         self._tape.backward.meanwhile = InnerBackward(self._tape).fetch
         push_saved_hooks(self._saver.pack, unpack)
+        if not self._keep_all:
+            self._functions.start()
 
     def stop(self) -> None:
+        self._functions.stop()
         if active_pack_hook() == self._saver.pack:
             pop_saved_hooks()
         super().stop()

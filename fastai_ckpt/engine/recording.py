@@ -14,8 +14,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..backends.autocast import Autocast
 from ..compat.autograd import next_sequence_nr
 from ..compat.tensors import alias, bytes_of, is_shared, version
+from .fingerprints import fingerprint
 from .guard import plan_fits
 from .layouts import on_storage
 from .path import Path
@@ -49,6 +51,7 @@ class Recording:
     overwritten: Mapping[Value, int]
     loans: Sequence[Loan]
     revoked: set[Value]  # kept until it was clear that the pass has to be measured
+    casts: Set[Value]  # of weights, which autocast's cache holds until that context ends
     freed: Sequence["weakref.ref[torch.UntypedStorage]"]
     nodes: range  # the sequence numbers of its part of autograd's graph
     undo_bytes: int
@@ -73,7 +76,6 @@ def _as_saved(save: Save, storage: torch.UntypedStorage, value: Value) -> Tensor
 # %% ../../nbs/source/04_engine/31_recording.ipynb #5c75c9e5
 def _keep_what_is_held(tape: Tape, save: Save) -> None:
     """What the caller still holds, it may write to unseen, and autograd would see that."""
-    save.watch()
     save.hold_original()
     if (value := save.value) is None:
         return
@@ -84,12 +86,28 @@ def _keep_what_is_held(tape: Tape, save: Save) -> None:
         value.recipe, value.reason = None, STILL_HELD
 
 
+# %% ../../nbs/source/04_engine/31_recording.ipynb #6eeb483a
+def _cached_casts(values: Sequence[Value]) -> set[Value]:
+    """Nobody can write to these, so they count as dropped. Each gets its fingerprint now."""
+    autocast, casts = Autocast.now(), set()
+    for value in values if autocast.caching and autocast.depth else ():
+        op, storage = value.recipe, value.origin()
+        if op and storage is not None and op.weights and op.operator.name == "_to_copy":
+            casts.add(value)
+            if value.fingerprint is None and value.store.tensor is None:
+                value.fingerprint = fingerprint(storage, value.nbytes)
+    return casts
+
+
 # %% ../../nbs/source/04_engine/31_recording.ipynb #0c104d41
 def close(tape: Tape, outputs: Sequence[Tensor] = ()) -> Recording:
     """Take stock at the end of the forward pass."""
     cursor, storages, saves = tape.cursor, tape.storages, tape.saves.alive()
+    casts = _cached_casts(storages.values)
     for save in saves:
-        _keep_what_is_held(tape, save)
+        save.watch()
+        if save.value not in casts:
+            _keep_what_is_held(tape, save)
     saved = {save.value for save in saves if save.value is not None}
     taken = hash((*cursor.trail, *[save.value and save.signs_only for save in saves]))
     if (path := tape.path) is None or path.hash != taken:
@@ -121,6 +139,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = ()) -> Recording:
         storages.overwritten,
         storages.loans,
         set(),
+        casts,
         storages.freed,
         range(tape.first_node, next_sequence_nr()),
         bytes_of(original for _, original in originals),
@@ -144,6 +163,8 @@ def catch_up(recording: Recording, schedule: Schedule) -> None:
     for value in recording.values:
         fate = schedule.fates.get(value.index)
         value.fate = fate if fate in (KEEP, PACK) else RECOMPUTE_EACH_USE
+        if fate is KEEP and value in recording.casts and (storage := value.origin()) is not None:
+            value.hold(on_storage(storage, value.layout))
     restore(value for value in recording.values if value.fate is not RECOMPUTE_EACH_USE)
 
 

@@ -6,6 +6,7 @@
 __all__ = ["KnownWrites", "Site", "UnseenWrites"]
 
 # %% ../../nbs/source/04_engine/25_unseen.ipynb #8b9396cf
+import gc
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -41,6 +42,7 @@ class KnownWrites:
 
     delays: dict[Site, int] = field(default_factory=dict)  # in ops, until its write was found
     viewed: set[Site] = field(default_factory=set)  # by a custom function, while being checked
+    cycles: bool = False  # the model leaves activations in garbage that only the collector frees
 
 
 # %% ../../nbs/source/04_engine/25_unseen.ipynb #1832d4a1
@@ -78,6 +80,8 @@ class UnseenWrites:
             for tensor in filter(is_plain, tensors_in((*args, *kwargs.values()))):
                 if value := tape.storages.find(tensor):
                     self._look_at(value, tensor.untyped_storage())
+        if len(tape.cursor.ops) == tape.cursor.block_start + 1:
+            self._collect_garbage()
         if tape.drops and not tape.cursor.any_side_stream():
             tape.drops.release(self._last_look)
         if self._written:
@@ -87,8 +91,17 @@ class UnseenWrites:
         """The forward pass is over."""
         while self._due:
             self._expect(self._due.popitem()[1])
+        self._collect_garbage()
         self._tape.drops.release_all(self._last_look)
         self._follow_written()
+
+    def _collect_garbage(self) -> None:
+        """The cycle collector is paused while we record, so we run it once for each block."""
+        tape = self._tape
+        if self._known.cycles or tape.cursor.checking:
+            before = len(tape.storages.freed), tape.drops.ready
+            gc.collect(0)
+            self._known.cycles |= before != (len(tape.storages.freed), tape.drops.ready)
 
     def _expect(self, values: Iterable[Value]) -> None:
         for value in values:

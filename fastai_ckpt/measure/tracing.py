@@ -194,6 +194,9 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
             continue
         if not activation.keepable:
             activation.held_until = recording.overwritten[value] - 1
+        elif value in recording.casts:
+            activation.held_until = costs.turn
+            costs.cast_bytes += activation.nbytes
         elif _survives(value):
             _add_survivor(costs, value, activation)
         elif value in origins:

@@ -112,6 +112,7 @@ class CostModel:
     turn: int
     loss_bytes: int = 0  # the allowance for a loss that is not part of the trace
     survivor_bytes: int = 0  # what the caller still holds after the forward pass
+    cast_bytes: int = 0  # what autocast's cache still holds while the step is measured
     least_bs: int = 1  # the smallest batch that the model accepts
     share: float = 1.0  # its batch, as a share of the one that was traced
 
@@ -141,6 +142,7 @@ class CostModel:
         """The memory that it took to measure this step, with all that can't be dropped in place."""
         moments, pinned = self.moments, 0
         needs = [m.carried + m.overhead + m.burst + m.whole * m.rehearsed for m in moments]
+        needs[self.turn + 1 :] = [need + self.cast_bytes for need in needs[self.turn + 1 :]]
         for activation in self.activations:
             if moments[activation.born].tried:
                 needs[activation.born] += activation.nbytes

@@ -1,0 +1,388 @@
+"""Kernels that aren't PyTorch's: custom operators and functions, bitsandbytes and Liger."""
+
+import itertools
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from benchmarks.architectures import awd_lstm, qlora_llama
+from benchmarks.measure import peak_bytes
+from fastai_ckpt import CheckpointError, CheckpointModule, MemoryAware, Uniform, never_replay
+from fastai_ckpt.engine.replayable import barred
+from tests.helpers import Lambda, assert_trains_alike, loss_of, run_python, seed, step_peak
+
+pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
+STRATEGIES = [Uniform(1), MemoryAware("low")]
+WIDTH = 64
+
+
+@pytest.fixture(autouse=True)
+def nothing_stays_barred():
+    before = dict(barred)
+    yield
+    barred.clear()
+    barred.update(before)
+
+
+def array(tensor):
+    return tensor.detach().numpy()
+
+
+class Gate(torch.autograd.Function):
+    """Fills an empty tensor, and its backward pass writes over what it saved, as SwiGLU's does."""
+
+    @staticmethod
+    def forward(ctx, a, b):
+        output = torch.empty_like(a)
+        np.multiply(np.tanh(array(a)), array(b), out=array(output))
+        ctx.save_for_backward(a, b)
+        return output
+
+    @staticmethod
+    def backward(ctx, gradient):
+        a, b = ctx.saved_tensors
+        tanh = np.tanh(array(a))
+        array(a)[:], array(b)[:] = array(gradient * b) * (1 - tanh**2), array(gradient) * tanh
+        return a, b
+
+
+class Doubling(torch.autograd.Function):
+    """Writes over its input, and hands it back, as a rotary embedding does."""
+
+    @staticmethod
+    def forward(ctx, x):
+        array(x)[:] *= 2
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return 2 * gradient
+
+
+class Squashing(torch.autograd.Function):
+    """Returns NumPy's memory, and saves a tensor that it doesn't return."""
+
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cpu")
+    def forward(ctx, x, scale):
+        slope = torch.zeros_like(x)
+        array(slope)[:] = scale * (1 - np.tanh(array(x)) ** 2)
+        ctx.save_for_backward(None, slope)
+        return torch.from_numpy(scale * np.tanh(array(x)))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[1], None
+
+
+class Sine(torch.autograd.Function):
+    """Has its context set up apart."""
+
+    @staticmethod
+    def forward(x):
+        return torch.empty_like(x).copy_(torch.from_numpy(np.sin(array(x))))
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+
+@torch.library.custom_op("tests::cube", mutates_args=())
+def cube(x: torch.Tensor) -> torch.Tensor:
+    return x.new_empty(x.shape).copy_(torch.from_numpy(array(x) ** 3))
+
+
+cube.register_autograd(
+    lambda ctx, gradient: 3 * gradient * ctx.saved_tensors[0] ** 2,
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+)
+
+
+def leave_in_a_cycle(x):
+    cycle = [x, x.tanh()]
+    cycle.append(cycle)
+    return cycle[1] * 2
+
+
+KERNELS = {
+    "fills": lambda x: Gate.apply(x * 1, x + 1),
+    "in place": lambda x: Doubling.apply(x).tanh(),
+    "foreign memory": lambda x: Squashing.apply(x, 0.5),
+    "setup_context": Sine.apply,
+    "library": cube,
+    "garbage": leave_in_a_cycle,
+    "fft": lambda x: torch.fft.irfft(torch.fft.rfft(x).square()) / WIDTH,
+    "sort and cumsum": lambda x: x.sort().values.cumsum(1) / WIDTH,
+}
+
+
+def blocks(kernel, depth=8):
+    def block():
+        layers = {"up": nn.Linear(WIDTH, 4 * WIDTH), "down": nn.Linear(4 * WIDTH, WIDTH)}
+        return Lambda(lambda self, x: x + self.down(kernel(self.up(x))), **layers)
+
+    return nn.Sequential(*[block() for _ in range(depth)])
+
+
+def by_hand(model, blocks):
+    for block in blocks:
+        block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+    return model
+
+
+def assert_alike(make, strategy, replays=True):
+    wrap = partial(CheckpointModule, strategy=strategy)
+    step = lambda model: loss_of(model(torch.randn(256, WIDTH)))  # noqa: E731
+    assert_trains_alike(make, wrap, step, steps=4, replays=replays)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+@pytest.mark.parametrize("name", KERNELS)
+def test_what_any_kernel_makes_is_dropped_and_rebuilt_exactly(name, strategy):
+    make, batch = partial(blocks, KERNELS[name]), torch.randn(256, WIDTH)
+    assert_alike(make, strategy)
+    ours = step_peak(model := CheckpointModule(make(), strategy=strategy), batch)
+    assert model.plan.table.kept_bytes.sum() < 0.5 * model.plan.table.dropped_bytes.sum()
+    assert ours < 1.3 * step_peak(by_hand(plain := make(), plain), batch)
+
+
+CALLS, NOISE, STATE = [], np.random.RandomState(), torch.zeros(1)
+
+
+class Counter:
+    count = 0
+
+
+def count_in_a_closure():
+    count = 0
+
+    def counted():
+        nonlocal count
+        return (count := count + 1)
+
+    return counted
+
+
+def count_in_a_class():
+    Counter.count += 1
+    return Counter.count
+
+
+def count_by_pointer():
+    array(STATE)[0] += 1
+    return STATE.item()
+
+
+def drawing_from(numbers):
+    return lambda: next(numbers)
+
+
+SIDE_EFFECTS = {
+    "list": lambda: lambda: CALLS.append(1) or len(CALLS),
+    "closure": count_in_a_closure,
+    "class": lambda: count_in_a_class,
+    "pointer": lambda: count_by_pointer,
+    "iterator": lambda: drawing_from(itertools.count()),
+    "python": lambda: random.random,
+    "numpy": lambda: np.random.rand,
+    "own generator": lambda: lambda: NOISE.rand(),
+    "torch": lambda: lambda: torch.rand(()).item(),
+}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+@pytest.mark.parametrize("kind", ["function", "operator"])
+@pytest.mark.parametrize("name", SIDE_EFFECTS)
+def test_code_with_a_side_effect_runs_only_once(name, kind, strategy):
+    def make():
+        CALLS.clear(), NOISE.seed(0), STATE.zero_(), setattr(Counter, "count", 0)
+        effect = SIDE_EFFECTS[name]()
+
+        def noisy(x: torch.Tensor) -> torch.Tensor:
+            return torch.empty_like(x).copy_(torch.from_numpy(array(x) + float(effect()) / 100))
+
+        if kind == "operator":
+            kernel = torch.library.custom_op(f"tests::_{name.split()[0]}", noisy, mutates_args=())
+            kernel.register_autograd(lambda _, gradient: gradient)
+        else:
+            methods = {"forward": lambda _, x: noisy(x), "backward": lambda _, gradient: gradient}
+            methods = {key: staticmethod(method) for key, method in methods.items()}
+            kernel = type(
+                name, (torch.autograd.Function,), {"__module__": __name__, **methods}
+            ).apply
+        return blocks(lambda x: kernel(x).tanh(), depth=3)
+
+    assert_alike(make, strategy)
+
+
+class Averaging(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, average):
+        array(average)[:] += array(x).mean(0) / 10
+        return torch.from_numpy(array(x) - array(average))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+def test_a_function_that_updates_a_buffer_by_pointer_runs_only_once(strategy):
+    def make():
+        model = blocks(lambda x: Averaging.apply(x, model.average).tanh(), depth=3)
+        model.register_buffer("average", torch.zeros(4 * WIDTH))
+        return model
+
+    assert_alike(make, strategy)
+
+
+MODE = {"scale": 1.0}
+
+
+class Scaling(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(array(x) * MODE["scale"])
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient
+
+
+def test_a_function_that_reads_what_changes_later_is_refused_by_a_name_that_can_be_barred():
+    def step(model):
+        MODE["scale"] = 2.0
+        loss = loss_of(model(torch.randn(256, WIDTH)))
+        MODE["scale"] = 1.0
+        return loss
+
+    make = partial(blocks, lambda x: Scaling.apply(x).sin(), depth=3)
+    wrap = partial(CheckpointModule, strategy=Uniform(1))
+    with pytest.raises(CheckpointError, match=r"never_replay\('tests.test_foreign::Scaling'\)"):
+        step(wrap(make())).backward()
+    never_replay("tests.test_foreign::Scaling")
+    assert_trains_alike(make, wrap, step, replays=False)
+
+
+class Released(nn.Module):
+    """Its weight has memory only while it runs."""
+
+    class Product(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight, shard):
+            ctx.shard = shard
+            return F.linear(x, weight)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient @ ctx.shard.float(), None, None
+
+    def __init__(self):
+        super().__init__()
+        self.shard, self.bias = torch.randn(512, 512).div(20).half(), nn.Parameter(torch.zeros(512))
+        self.weight = nn.Parameter(torch.empty(0), requires_grad=False)
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.weight.data = self.shard.float()
+        product = self.Product.apply(x, self.weight, self.shard)
+        self.weight.data = torch.empty(0)
+        return F.gelu(product + self.bias).tanh()
+
+
+@pytest.mark.parametrize(("budget", "most"), [(None, 1.05), ("low", 0.8)])
+def test_weights_that_are_released_after_each_layer_are_not_held(budget, most):
+    make, batch = lambda: nn.Sequential(*[Released() for _ in range(12)]), torch.randn(64, 512)
+    ours = step_peak(CheckpointModule(make(), strategy=MemoryAware(budget)), batch)
+    assert ours < most * step_peak(make(), batch)
+
+
+@pytest.mark.parametrize("make", [awd_lstm, qlora_llama])
+def test_recurrent_and_4_bit_models_need_no_more_than_by_hand(make):
+    if make is qlora_llama:
+        pytest.importorskip("bitsandbytes")
+    seed()
+    theirs, ours = make(small=True), make(small=True)
+    wrap, batch = partial(CheckpointModule, strategy=MemoryAware("low")), ours.batch
+    assert_trains_alike(lambda: make(small=True).model, wrap, lambda m: loss_of(m(batch)), steps=2)
+    known = by_hand(theirs.model, theirs.blocks)
+    assert step_peak(wrap(ours.model), batch) <= step_peak(known, batch)
+
+
+def check_liger():
+    import triton.language as tl
+    from liger_kernel import ops
+    from liger_kernel.ops import layer_norm
+
+    layer_norm.rsqrt = lambda x: tl.math.rsqrt(x)  # the interpreter lacks NVIDIA's
+    angles = torch.randn(1, 16, 64)
+
+    def rotate(x):
+        heads = [(x * scale).view(1, 16, 4, 64).transpose(1, 2) for scale in (1, 2)]
+        queries, keys = ops.LigerRopeFunction.apply(*heads, angles.cos(), angles.sin())
+        return (queries * keys).transpose(1, 2).reshape(x.shape)
+
+    ones = torch.ones(4 * WIDTH)
+    for kernel in (
+        rotate,
+        ops.LigerSoftmaxFunction.apply,
+        ops.LigerReLUSquaredFunction.apply,
+        lambda x: ops.LigerLayerNormFunction.apply(x, ones, ones, 1e-5),
+    ):
+        models, batch = [], torch.randn(16, WIDTH)
+
+        def wrap(model, models=models):
+            models.append(CheckpointModule(model, strategy=Uniform(1)))
+            return models[0]
+
+        step = lambda model, batch=batch: loss_of(model(batch))  # noqa: E731
+        assert_trains_alike(partial(blocks, kernel, depth=2), wrap, step, steps=2)
+        assert models[0].plan.table.kept_bytes.max() < 4 * batch.nbytes, models[0].plan
+
+
+def test_ligers_own_kernels_are_dropped_and_rebuilt_under_tritons_interpreter(monkeypatch):
+    pytest.importorskip("liger_kernel")
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    run_python("from tests.test_foreign import check_liger; check_liger()")
+
+
+def test_an_inner_backward_pass_holds_one_block_at_a_time():
+    def forces(self, x):
+        (gradient,) = torch.autograd.grad(self.net(x).sum(), x, create_graph=True)
+        return gradient
+
+    def make():
+        return Lambda(forces, net=blocks(F.gelu, depth=12))
+
+    batch, wrap = torch.randn(512, WIDTH, requires_grad=True), CheckpointModule
+    assert_trains_alike(make, wrap, lambda model: loss_of(model(batch)))
+    ours, plain = CheckpointModule(make(), strategy=MemoryAware("min")), make()
+    assert peak_bytes(lambda: ours(batch)) < 0.4 * peak_bytes(lambda: plain(batch))
+    # The second derivative has a gradient in flight for each block, which nothing can drop.
+    assert step_peak(ours, batch) < 0.55 * step_peak(plain, batch)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+def test_the_casts_that_autocast_holds_are_not_kept_for_the_backward_pass(strategy):
+    def step(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            return loss_of(model(torch.randn(4, WIDTH))) + loss_of(model(torch.randn(4, WIDTH)))
+
+    make = partial(blocks, F.gelu)
+    assert_trains_alike(make, partial(CheckpointModule, strategy=strategy), step)
+    with torch.autocast("cpu", torch.bfloat16):
+        (model := CheckpointModule(make(), strategy=strategy))(torch.randn(4, WIDTH))
+    casts = sum(weight.nbytes for weight in model.parameters()) / 2
+    # For so small a batch the cache is the peak, and a plan has no reason to drop them.
+    assert model.plan.table.kept_bytes.sum() < 0.1 * casts or strategy.plans
+    assert "still holds" not in repr(model.plan)
