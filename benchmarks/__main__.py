@@ -17,12 +17,14 @@ from benchmarks.architectures import (
     ARCHITECTURES,
     TINY_BLOCKS,
     Workload,
+    awd_lstm,
     chain,
     diffusion_unet,
     llama,
     lora_llama,
     loss_of,
     mamba,
+    qlora_llama,
     resnet50,
     unet34,
     vit_tiny,
@@ -83,13 +85,16 @@ def floor(device: str, rounds: int) -> Rows:
 
 
 def switches(device: str, rounds: int) -> Rows:
-    """The models that have gradient checkpointing built in."""
+    """The models that have gradient checkpointing built in, and one that is wrapped by hand."""
     contenders = {"plain": methods.plain, "its own switch": methods.own_switch}
     contenders |= {f'`"{aim}"`': aiming(aim) for aim in ("low", "min")}
     tables = [
         _side_by_side(make.__name__, make, contenders, device, rounds)
-        for make in (lora_llama, diffusion_unet, vit_tiny)
+        for make in (lora_llama, qlora_llama, diffusion_unet, vit_tiny)
     ]
+    by_hand = {"plain": methods.plain, "checkpoint, per layer": methods.per_block}
+    by_hand |= {who: method for who, method in contenders.items() if who.startswith("`")}
+    tables.append(_side_by_side("awd_lstm", awd_lstm, by_hand, device, rounds))
     return [SIDE_BY_SIDE, *(row for table in tables for row in table)]
 
 

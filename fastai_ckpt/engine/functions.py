@@ -137,7 +137,7 @@ def _can_restore(tape: Tape, olds: list[Value | None], written: set[int]) -> boo
 
 
 # %% ../../nbs/source/04_engine/29_functions.ipynb #abceb955
-def _foreign_functions(kind: type = torch.autograd.Function) -> Iterator[type]:
+def _foreign_functions(kind: Any = torch.autograd.Function) -> Iterator[Any]:
     for function in kind.__subclasses__():
         if is_foreign_function(function) and type(vars(function).get("forward")) is staticmethod:
             yield function
@@ -232,12 +232,13 @@ class Functions:
             if not hasattr(forward := vars(function)["forward"].__func__, "_fastai_ckpt"):
                 self._originals.append((function, vars(function)["forward"]))
                 name = f"{function.__module__}::{function.__qualname__}"
-                function.forward = staticmethod(self._wrapped(name, forward))  # type: ignore[attr-defined]
+                function.forward = staticmethod(self._wrapped(name, forward))
 
     def stop(self) -> None:
         """Leave them as they were. It is safe to call this twice, or without `start`."""
         while self._originals:
-            function, function.forward = self._originals[-1]
+            function, original = self._originals[-1]
+            function.forward = original
             self._originals.pop()
 
     def _wrapped(self, name: str, forward: Callable[..., Any]) -> Callable[..., Any]:
