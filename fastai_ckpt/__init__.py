@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from .aliases import register_aliases
 from .engine.replayable import never_replay
-from .errors import BudgetError, CheckpointError, CheckpointWarning
+from .errors import BudgetError, CheckpointError, CheckpointWarning, RoundingWarning
 from .integrations.fastai import callback as callback
 from .integrations.fastai import finder as _finder  # noqa: F401  (it adds Learner.memory_find)
 from .integrations.fastai.callback import GradientCheckpointCallback
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
     from .integrations.fastai.architectures import layer_config
     from .integrations.fastai.vision import cnn_learner, create_body, unet_learner, vision_learner
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "BudgetError",
@@ -42,6 +42,7 @@ __all__ = [
     "MemoryReport",
     "NoCheckpointing",
     "Plan",
+    "RoundingWarning",
     "Segments",
     "Strategy",
     "Uniform",

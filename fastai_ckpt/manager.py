@@ -25,6 +25,7 @@ from .module import CheckpointedForward
 from .report.plan import Plan
 from .sizes import parse_size
 from .strategies.base import Strategy
+from .strategies.memory_aware import BestEffort, Choice, strategy_from
 
 
 # %% ../nbs/source/12_manager.ipynb #037d53b9
@@ -32,7 +33,14 @@ class _Attachment:
     """Puts a strategy on a model for the length of a `with` block, and looks at each pass."""
 
     def __init__(
-        self, model: nn.Module, strategy: Strategy, *, memory_threshold: str | float | None = None
+        self,
+        model: nn.Module,
+        strategy: Choice = None,
+        *,
+        budget: str | float | None = None,
+        ratio: float | None = None,
+        exact: bool = True,
+        memory_threshold: str | float | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
@@ -40,10 +48,9 @@ class _Attachment:
         size = (
             None if memory_threshold is None else parse_size(memory_threshold, "memory_threshold")
         )
-        self.model, self._checkpointer, self._holdings = (
-            model,
-            Checkpointer(strategy),
-            Holdings(size),
+        self.model, self._holdings = model, Holdings(size)
+        self._checkpointer = Checkpointer(
+            strategy_from(strategy, budget, ratio, exact) or BestEffort()
         )
         self._blocks = self._checkpointer.bind(model).blocks
         self._planned: set[str] = set()  # the blocks whose inputs the last plan kept
@@ -129,8 +136,9 @@ class _Attachment:
 
 # %% ../nbs/source/12_manager.ipynb #ad83f0a5
 class CheckpointManager(_Attachment):
-    """While it is open, the training passes of `model` are checkpointed by `strategy`.
+    """While it is open, the training passes of `model` are checkpointed.
 
+    It takes the strategy, budget or ratio of the callback, and by default aims at half the memory.
     If the checkpoints of a pass add up to more than `memory_threshold`, a size, it raises
     `BudgetError`. A block is given by its name or its number. A copy of the model that is made
     while it is open goes on checkpointing.

@@ -14,6 +14,7 @@ __all__ = [
 
 # %% ../nbs/source/11_module.ipynb #5be156f9
 import functools
+import numbers
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -28,6 +29,7 @@ from .errors import positive_int
 from .report.plan import Plan
 from .strategies.base import Strategy
 from .strategies.by_block import WholeSegments, natural_segments
+from .strategies.memory_aware import Choice, strategy_from
 
 # %% ../nbs/source/11_module.ipynb #ae736d3c
 # What an integration has to know: that some model now checkpoints itself.
@@ -72,34 +74,51 @@ class _WithWrappedSignature:
         return bound
 
 
+# %% ../nbs/source/11_module.ipynb #a5d5267b
+def _strategy_for(module: nn.Module, strategy: Strategy | None, count: object) -> Strategy:
+    if count is not None and strategy is not None:
+        raise ValueError(
+            f"Give num_segments or a strategy, not both: got {count!r} and {strategy!r}"
+        )
+    if count is not None:
+        return WholeSegments(positive_int("num_segments", count))
+    return strategy or WholeSegments(natural_segments(Structure(module)))
+
+
+# %% ../nbs/source/11_module.ipynb #783a7114
+def _is_count(given: object) -> bool:
+    """Whether a bare number stands for segments, and not for a ratio or for bytes."""
+    return isinstance(given, numbers.Real) and not 0 < float(given) < 1 and float(given) < 10**6
+
+
 # %% ../nbs/source/11_module.ipynb #35e6f20c
 class CheckpointModule(nn.Module):
     """Wraps any module so that it drops its activations and rebuilds them in the backward pass.
 
-    `num_segments=n` cuts it into `n` segments and keeps the input of each. By default a small
-    module is one, and so keeps only its inputs, while a deep one is cut at its blocks. It has the
-    `state_dict` keys, signature, items and attributes of `.module`.
+    It takes the strategy, budget or ratio of the callback. Or `num_segments=n`, which may come
+    first, cuts it into `n` segments and keeps the input of each. By default a small module is one
+    segment, and a deep one is cut at its blocks. It has the `state_dict` keys, signature, items and
+    attributes of `.module`.
     """
 
     def __init__(
         self,
         module: nn.Module,
-        num_segments: int | None = None,
+        strategy: Choice = None,
         *,
-        strategy: Strategy | None = None,
+        budget: str | float | None = None,
+        ratio: float | None = None,
+        exact: bool = True,
+        num_segments: int | None = None,
     ) -> None:
         super().__init__()
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not {module!r}")
-        count = None if num_segments is None else positive_int("num_segments", num_segments)
-        if count not in (None, 1) and strategy is not None:
-            raise ValueError(
-                f"Give num_segments or a strategy, not both: got {num_segments!r} and {strategy!r}"
-            )
+        counts = num_segments is None and _is_count(strategy)
+        count, chosen = (strategy, None) if counts else (num_segments, strategy)
+        chosen = strategy_from(chosen, budget, ratio, exact)
         self.module, self.training = module, module.training
-        if strategy is None:
-            strategy = WholeSegments(count or natural_segments(Structure(module)))
-        self._checkpointer = Checkpointer(strategy)
+        self._checkpointer = Checkpointer(_strategy_for(module, chosen, count))
         self._checkpointer.bind(module)
         self.register_load_state_dict_pre_hook(_nest_keys)
         self.register_load_state_dict_post_hook(_unnest_report)
@@ -190,6 +209,12 @@ class CheckpointedForward:
     @property
     def __wrapped__(self) -> Any:
         return self.shadowed or functools.partial(type(self.model).forward, self.model)
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise AttributeError(
+            f"The forward of a model that checkpoints itself has no {name}. For torch.jit.script "
+            "or torch.export, load its weights into a plain model, or use learn.export()."
+        )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.checkpointer.run(self.model, self.__wrapped__, *args, **kwargs)

@@ -17,6 +17,7 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from .compat.tensors import tree_flatten, tree_unflatten
 from .errors import CheckpointError
 from .module import CheckpointModule
+from .strategies.memory_aware import Choice
 
 
 # %% ../nbs/source/13_pipeline.ipynb #759c051a
@@ -57,10 +58,13 @@ def _differentiable(item: object) -> bool:
 
 # %% ../nbs/source/13_pipeline.ipynb #07b7fefa
 class GradientCheckpointWrapper(CheckpointModule):
-    """One stage of a pipeline. Several batches may be in flight, first in, first out."""
+    """One stage of a pipeline. Several batches may be in flight, first in, first out.
 
-    def __init__(self, layer: nn.Module) -> None:
-        super().__init__(layer)
+    It takes the arguments of `CheckpointModule`.
+    """
+
+    def __init__(self, layer: nn.Module, strategy: Choice = None, **options: Any) -> None:
+        super().__init__(layer, strategy, **options)
         self._in_flight: deque[_InFlight] = deque()
 
     @property

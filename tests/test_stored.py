@@ -114,7 +114,8 @@ def test_a_default_callback_still_defers_to_the_model(stored):
 def test_plans_print_as_they_did(stored):
     plans = stored("plans")
     as_now = [text.replace("budget=5000000", "budget='5MB'") for _, text in plans]
-    assert [repr(plan) for plan, _ in plans] == as_now
+    for (plan, _), then in zip(plans, as_now, strict=True):
+        assert then.splitlines() == [x for x in repr(plan).splitlines() if "Both include" not in x]
     assert plans[0][0].budget == 5_000_000 and plans[1][0].table.dropped_bytes.sum() > 0
 
 

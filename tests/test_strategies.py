@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
+from benchmarks.architectures import ARCHITECTURES
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import (
     CheckpointManager,
@@ -20,6 +21,7 @@ from fastai_ckpt import (
     CheckpointWarning,
     Custom,
     GradientCheckpointCallback,
+    GradientCheckpointWrapper,
     Logarithmic,
     MemoryAware,
     NoCheckpointing,
@@ -94,7 +96,7 @@ def test_strategies_are_immutable_values():
         (lambda: MemoryAware("1GB", ratio=0.5), "not both"),
         (lambda: CheckpointModule(mlp(), -1), "num_segments .* not -1"),
         (lambda: CheckpointModule(mlp(), 2.5), "num_segments .* not 2.5"),
-        (lambda: CheckpointModule(mlp(), 2, strategy=Uniform(2)), "not both"),
+        (lambda: CheckpointModule(mlp(), Uniform(2), num_segments=2), "not both"),
         (lambda: CheckpointModule(nn.Linear(2, 2), 2), "Linear into 2 segments"),
         (lambda: CheckpointModule(mlp(), strategy=Custom([True] * 5)), "5 entries.* 4 blocks"),
         (
@@ -242,3 +244,39 @@ def test_skipping_layers_that_look_alike_keeps_the_right_checkpoints(strategy):
 def test_create_body_takes_the_older_order_of_arguments():
     body = create_body(models.resnet18, False, -3, checkpoint_segments=2)
     assert len(body) == 7 and body[0].in_channels == 3
+
+
+WAYS_IN = {
+    "callback": lambda *args, **named: GradientCheckpointCallback(*args, **named).strategy,
+    "manager": lambda *args, **named: CheckpointManager(mlp(), *args, **named).strategy,
+    "module": lambda *args, **named: planned(CheckpointModule(mlp(8), *args, **named)),
+    "stage": lambda *args, **named: planned(GradientCheckpointWrapper(mlp(8), *args, **named)),
+}
+
+
+def planned(model):
+    model(torch.randn(512, 16))
+    return model.plan.strategy
+
+
+@pytest.mark.parametrize("way_in", WAYS_IN.values(), ids=WAYS_IN)
+def test_every_way_in_takes_the_same_arguments(way_in):
+    assert way_in("low") == way_in(strategy=" Low") == way_in(budget="low") == MemoryAware("low")
+    assert way_in("6 GB") == way_in(6e9) == way_in(budget=6 * 10**9) == MemoryAware("6GB")
+    assert way_in(ratio=0.8, exact=False) == MemoryAware(ratio=0.8, exact=False)
+    assert way_in(Uniform(2)) == Uniform(2)
+    for args, named, words in [([0.5], {}, "ratio=0.5"), (["low"], {"ratio": 0.5}, "only one")]:
+        with pytest.raises(ValueError, match=words):
+            way_in(*args, **named)
+
+
+@pytest.mark.parametrize("name", ["xresnet34", "efficientnet_b0", "vit_small", "gpt2"])
+def test_a_block_strategy_says_about_what_it_saves_and_plots_that(name):
+    workload = ARCHITECTURES[name](small=True)
+    plain = step_peak(workload.model, workload.batch)
+    ours = step_peak(model := CheckpointModule(workload.model, Uniform(2)), workload.batch)
+    _, _, *levels = zip(*model.plan.timeline, strict=True)
+    estimates = [max(each) - model.plan.footprint.resident for each in levels]
+    assert estimates == pytest.approx([plain, ours], rel=0.25)
+    assert "of plain training's" in repr(model.plan)
+    assert model.plan.plot().get_legend_handles_labels()[1] == ["plain training", "checkpointed"]

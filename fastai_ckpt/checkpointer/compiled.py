@@ -27,7 +27,7 @@ from ..compat.modules import buffers_of
 from ..compat.tensors import bytes_of
 from ..engine.recording import Recording
 from ..engine.undo import UndoLog
-from ..errors import BudgetError
+from ..errors import BudgetError, RoundingWarning
 from ..measure.tally import Tally
 from ..measure.workload import Workload
 from ..planning.forecast import Forecast
@@ -149,7 +149,8 @@ def _choose_share(
             )
     figures = forecast.total(peaks[best]), forecast.plain_peak, budget
     scheduler.plan = Plan(strategy, [], Tally(), forecast.static, *figures, unmeasured=outcome)
-    scheduler.warn_once(outcome.replace(". With", ": with"))
+    fix = " For the bits of plain training, compile the blocks one by one."
+    scheduler.warn_once(outcome.replace(". With", ": with") + fix, RoundingWarning)
     return best
 
 

@@ -33,7 +33,7 @@ from ..engine.schedule import Schedule
 from ..engine.tape import Tape
 from ..engine.undo import UndoLog
 from ..engine.writes import copy_held_snapshots
-from ..errors import CheckpointError
+from ..errors import CheckpointError, RoundingWarning
 from ..measure.full_device import explained
 from ..measure.workload import Workload
 from .cache import PlanKey
@@ -76,7 +76,7 @@ def _start_hooks(forward: "ForwardPass", hooks: Hooks, needed: bool) -> None:
     if limit is not None and not needed:
         return hooks.look_out(most=limit.peak + bytes_of(workload.inputs))
     if others:
-        scheduler.warn_once(OTHER_HOOKS)
+        scheduler.warn_once(OTHER_HOOKS, RoundingWarning)
     if tape.path is None and workload.backend.supported:
         scheduler.strategy.prepare(workload)
     with no_torch_function():

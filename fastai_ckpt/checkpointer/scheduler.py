@@ -113,11 +113,11 @@ def _replanned(entry: Entry) -> Entry:
 
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #e9f3adf3
-def _warn_once(warned: set[str], message: str) -> None:
+def _warn_once(warned: set[str], message: str, category: type[Warning] = CheckpointWarning) -> None:
     """Warn, unless we have with the same words up to the colon. Figures come after it."""
     if (topic := message.partition(":")[0]) not in warned:
         warned.add(topic)
-        warnings.warn(message, CheckpointWarning, stacklevel=2)
+        warnings.warn(message, category, stacklevel=2)
 
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #ada3d567

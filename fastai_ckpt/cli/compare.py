@@ -29,7 +29,6 @@ from ..integrations.fastai.architectures import Architecture
 from ..integrations.fastai.callback import GradientCheckpointCallback
 from ..integrations.fastai.vision import vision_learner
 from ..report.plan import Plan
-from ..report.plots import label_batches
 from ..sizes import format_size
 from ..strategies.base import Strategy
 from .images import Images
@@ -138,17 +137,10 @@ def _table(plain: Outcome | None, ours: Outcome) -> str:
     return str(pd.DataFrame(rows, ["plain", "checkpointed", "ratio"]).T.to_string())
 
 
-# %% ../../nbs/source/15_cli/01_compare.ipynb #ead0586a
-def _save_plot(outcomes: dict[str, Outcome], path: Path) -> None:
-    plan = outcomes["checkpointed"].plan
+# %% ../../nbs/source/15_cli/01_compare.ipynb #3082843c
+def _save_plot(plan: Plan, path: Path) -> None:
     figure = Figure(figsize=(8, 4.5), layout="constrained")
-    ax = figure.subplots()
-    if plan is not None and plan.timeline:
-        plan.plot(ax)
-        return figure.savefig(path, dpi=120)
-    for name, outcome in outcomes.items():
-        ax.plot(outcome.batches.peak_bytes.astype(float), ".-", label=f"{name} peak")
-    label_batches(ax)
+    plan.plot(figure.subplots())
     figure.savefig(path, dpi=120)
 
 
@@ -180,6 +172,7 @@ def compare(job: Job, strategy: Strategy | None, plot: Path) -> int:
         print(
             f"Within the budget of {format_size(budget)}: plain {fits[0]}, checkpointed {fits[1]}"
         )
-    _save_plot({**({"plain": plain} if plain else {}), "checkpointed": ours}, plot)
-    print(f"Memory is plotted in {plot}")
+    if ours.plan is not None and ours.plan.timeline:
+        _save_plot(ours.plan, plot)
+        print(f"Memory is plotted in {plot}")
     return status

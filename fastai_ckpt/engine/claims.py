@@ -37,7 +37,7 @@ class Claim:
     backend: Backend = HOST
     owner: object = None  # the same for all passes of one model
     limit: Limit | None = None
-    warn: Callable[[str], None] = warnings.warn
+    warn: Callable[..., None] = warnings.warn  # given a message, and perhaps a category
     guarded: bool = False  # the guard checks each operator, since the plan alone may not do
     settled: bool = False  # its kept values have forgotten their recipes
     alone: bool = True  # no other pass has been waiting beside it

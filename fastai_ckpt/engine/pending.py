@@ -18,6 +18,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ..backends.registry import is_plain
 from ..compat.autograd import after_backward, graph_is_kept, in_backward
 from ..compat.tensors import version
+from ..errors import RoundingWarning
 from .claims import Claim
 from .fingerprints import Pair, compare, verify_now
 from .guard import look_at_device, note_room, plan_fits
@@ -102,7 +103,8 @@ class Backward:
             self.claim.warn(
                 "An allocation failed in this step, which went on all the same: a convolution may "
                 "now use another engine, which rounds differently. Lower the budget, or set "
-                "PYTORCH_ALLOC_CONF=max_split_size_mb:128 before starting, against fragmentation."
+                "PYTORCH_ALLOC_CONF=max_split_size_mb:128 before starting, against fragmentation.",
+                RoundingWarning,
             )
         for callback in self.on_success:
             callback()

@@ -44,7 +44,7 @@ Substitute = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # runs an op
 
 # %% ../../nbs/source/04_engine/01_schedule.ipynb #03f69a0b
 class Prediction(NamedTuple):
-    """What a strategy that plans expects of its schedule."""
+    """What a strategy expects of its schedule."""
 
     peak_bytes: int
     plain_peak_bytes: int

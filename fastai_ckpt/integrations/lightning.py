@@ -30,7 +30,7 @@ class GradientCheckpointCallback(LoopCallback, Callback):
             raise CheckpointError(
                 "With automatic_optimization=False, training_step runs its own backward passes, so "
                 "this callback can't take it as one forward pass. Wrap each network in its place: "
-                "self.net = CheckpointModule(net, strategy=MemoryAware(...))."
+                "self.net = CheckpointModule(net, 'low')."
             )
         if self._on and vars(module).get("_compiler_ctx"):
             raise CheckpointError(

@@ -26,8 +26,7 @@ from ..measure.full_device import explained
 from ..measure.workload import Loop, Workload, held_by
 from ..report.history import History
 from ..report.plan import Plan
-from ..strategies.base import Strategy
-from ..strategies.memory_aware import BestEffort, strategy_from
+from ..strategies.memory_aware import BestEffort, Choice, strategy_from
 from .fastai.optimizers import measure_optimizer
 
 # %% ../../nbs/source/14_integrations/loop.ipynb #0cc262ce
@@ -66,7 +65,7 @@ class LoopCallback:
 
     def __init__(
         self,
-        strategy: Strategy | str | float | None = None,
+        strategy: Choice = None,
         *,
         budget: str | float | None = None,
         ratio: float | None = None,

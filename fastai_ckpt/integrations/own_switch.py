@@ -23,11 +23,6 @@ from ..engine.storages import CHECKPOINT
 from ..sizes import format_size
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #486058d5
-_REPLACED = (
-    "The model's own gradient checkpointing is on too. fastai_ckpt acts in its place, and leaves "
-    "it off during each pass that it records. Set gradient_checkpointing=False, or remove the call "
-    "that enables it, to silence this."
-)
 _MOST_KEPT = 2  # times its output: a layer that makes us keep more is better off with the switch
 
 
@@ -98,11 +93,10 @@ class OwnSwitch:
         if running.tape.cursor.checking and not any_compiled(running.workload.modules):
             for layer in _layers_in(switched):
                 stack.enter_context(_watch(layer, running, partial(self._give_up, running)))
-        stack.callback(lambda: running.is_over or running.scheduler.warn_once(_REPLACED))
 
     def _give_up(self, running: ForwardPass, reason: str) -> None:
         self.stays_on = reason
         running.stand_down(
             "The model's own gradient checkpointing needs less memory here, so it stays on, and "
-            f"fastai_ckpt only checks the budget: {reason}."
+            f"fastai_ckpt only checks the budget: {reason}. Without one, remove the callback."
         )

@@ -25,7 +25,7 @@ from ..engine.recording import Recording
 from ..planning.forecast import Forecast
 from ..planning.memory import OptimizerMemory, StaticMemory
 from ..planning.progress import Progress
-from .tracing import measure_costs
+from .tracing import costs_of
 
 # %% ../../nbs/source/07_measure/06_workload.ipynb #201fef96
 _BATCHES_IN_A_LEARNER = 2.25  # this one, its bytes before they became floats, and the last one
@@ -138,9 +138,9 @@ class Workload:
             present=max(present + others, self.allocated),
         )
 
-    def forecast(self, recording: Recording, progress: Progress) -> Forecast:
-        """Measure the step whose forward pass is `recording`."""
-        costs = measure_costs(recording, self.backend, progress)
+    def forecast(self, recording: Recording, progress: Progress | None) -> Forecast:
+        """Measure the step whose forward pass is `recording`; without `progress`, estimate it."""
+        costs = costs_of(recording, self.backend, progress)
         costs.loss_bytes = 0 if self.loop.includes_loss else _loss_allowance(recording.outputs)
         bs = next((len(tensor) for tensor in self.inputs if tensor.dim()), 1)
         return Forecast(costs, self.static_memory(), self.backend.fragmentation, max(bs, 1))

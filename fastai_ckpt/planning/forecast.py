@@ -10,10 +10,11 @@ import bisect
 import dataclasses
 import functools
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from ..engine.schedule import Fate, Timeline
+from ..engine.schedule import Fate, Prediction, Timeline
 from .cost_model import CostModel
 from .memory import StaticMemory
 from .progress import Progress
@@ -68,6 +69,13 @@ class Forecast:
             (moment.block, at >= costs.turn, resident + plain, resident + ours)
             for at, (moment, plain, ours) in enumerate(levels)
         ]
+
+    def prediction(self, plan: Simulation, peak: int, budget: int | None = None) -> Prediction:
+        """What to tell people of `plan`, under which all tensor memory comes to `peak`."""
+        seconds = defaultdict[str, float](float)
+        for recipe, effect in zip(plan.costs.recipes, plan.effects, strict=True):
+            seconds[recipe.block] += effect.seconds
+        return Prediction(peak, self.plain_peak, budget, seconds, self.timeline(plan))
 
     def budget_for(self, peak: int) -> int:
         """The smallest budget that has room for a predicted `peak`."""

@@ -25,7 +25,9 @@ from .plots import plot_step
 class Plan:
     """The plan for one kind of step. Print it, or read its `table`.
 
-    Under `MemoryAware` it has the predicted `peak_bytes` and `plain_peak_bytes`, and the `budget`.
+    `peak_bytes` and `plain_peak_bytes` are the predicted peaks of all tensor memory, weights and
+    optimizer state included. `MemoryAware` measures its kernels for them, and has a `budget`. The
+    other strategies estimate them from sizes.
     """
 
     strategy: Strategy
@@ -50,10 +52,8 @@ class Plan:
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw memory within the step, beside plain training's."""
         if not self.timeline:
-            raise ValueError(
-                "Only a plan that MemoryAware has made can be drawn. For any learner there is "
-                "learn.memory_find().plot_step()."
-            )
+            why = self.unmeasured or "It was stored without them. Train one more batch."
+            raise ValueError(f"This plan has no figures to draw. {why}")
         return plot_step(self.timeline, self.budget, ax)
 
     def _readable(self) -> pd.DataFrame:
@@ -81,6 +81,15 @@ class Plan:
             notes.append(
                 f"Predicted peak {format_size(self.peak_bytes)}{within}; "
                 f"plain training needs {format_size(self.plain_peak_bytes)}."
+            )
+        if self.timeline:
+            _, _, plain, ours = zip(*self.timeline, strict=True)
+            step, plain_step = (max(each) - footprint.resident for each in (ours, plain))
+            notes.append(
+                f"Both include {format_size(footprint.resident)} that no plan can drop: weights, "
+                f"gradients, optimizer state and the batch. The step itself takes "
+                f"{format_size(step)}, {step / max(plain_step, 1):.0%} of plain training's "
+                f"{format_size(plain_step)}."
             )
         return notes + [
             f"{format_size(nbytes)} in {block} had to be kept: {reason}."

@@ -12,10 +12,11 @@ from typing import ClassVar
 from ..backends.base import Backend
 from ..blocks.structure import Block, Structure
 from ..engine.recording import Recording
-from ..engine.schedule import Schedule
+from ..engine.schedule import RECOMPUTE_ONCE, Prediction, Schedule
 from ..engine.storages import STILL_HELD
 from ..measure.tally import count_activations
 from ..measure.workload import Workload
+from ..planning.simulate import Simulation
 
 # %% ../../nbs/source/08_strategies/00_base.ipynb #5f644f9e
 _WORTHWHILE = 0.1  # of the activations
@@ -43,6 +44,15 @@ def _why_little_is_saved(recording: Recording, whole: bool) -> str:
     other_fix = "Put cheaper layers in its place, or use torch.utils.checkpoint on that block."
     cause = f"the largest activations, in {block!r}, have to be kept because {reason}."
     return f"{cause} {fix if reason == STILL_HELD else other_fix}"
+
+
+# %% ../../nbs/source/08_strategies/00_base.ipynb #ff46d291
+def _estimate(workload: Workload, recording: Recording) -> Prediction:
+    """The peak of a step whose checkpoints are in place. It runs no kernel."""
+    forecast = workload.forecast(recording, None)
+    dropped = [value.index for value in recording.saved if value.store.tensor is None]
+    plan = Simulation(forecast.costs, dict.fromkeys(dropped, RECOMPUTE_ONCE))
+    return forecast.prediction(plan, forecast.total(plan.peak))
 
 
 # %% ../../nbs/source/08_strategies/00_base.ipynb #f7e7d459
@@ -78,7 +88,11 @@ class Strategy:
             cause = self.drops and _why_little_is_saved(recording, whole)
             return f"{self!r} saves no memory here, or under a tenth: {cause}" if cause else ""
 
-        return Schedule(warning=warning(workload.whole), warning_if_whole=warning(True))
+        return Schedule(
+            warning=warning(workload.whole),
+            warning_if_whole=warning(True),
+            prediction=_estimate(workload, recording),
+        )
 
 
 # %% ../../nbs/source/08_strategies/00_base.ipynb #de4702f7
@@ -86,7 +100,8 @@ def check_strategy(strategy: object) -> Strategy:
     """Return `strategy`, or raise a `TypeError` that lists the real ones."""
     if not isinstance(strategy, Strategy):
         raise TypeError(
-            "strategy must be one of NoCheckpointing(), Segments(n), Uniform(interval), "
-            f"Logarithmic(), Custom(pattern) or MemoryAware(), not {strategy!r}"
+            "strategy must be a budget, such as '6GB' or 'low', or one of NoCheckpointing(), "
+            "Segments(n), Uniform(interval), Logarithmic(), Custom(pattern) or MemoryAware(), not "
+            f"{strategy!r}"
         )
     return strategy

@@ -27,7 +27,7 @@ from ...planning.memory import OptimizerMemory
 from ...report.plan import Plan
 from ...report.plots import plot_history
 from ...strategies.base import Strategy
-from ...strategies.memory_aware import BestEffort, strategy_from
+from ...strategies.memory_aware import BestEffort, Choice, strategy_from
 from ..extra_passes import ExtraPasses
 from .learner import callbacks_of, held_by_callbacks
 from .memory_log import MemoryLog
@@ -152,7 +152,7 @@ class GradientCheckpointCallback(_Checkpointing):
 
     def __init__(
         self,
-        strategy: Strategy | str | float | None = None,
+        strategy: Choice = None,
         *,
         budget: str | float | None = None,
         ratio: float | None = None,
@@ -180,8 +180,11 @@ class GradientCheckpointCallback(_Checkpointing):
         return _in_force(self)[0].scheduler.plan
 
     def plot(self, ax: Axes | None = None) -> Axes:
-        """Draw the memory of each batch, with the budget and where checkpointing was off."""
+        """Draw the memory of each batch, beside plain training's and the budget."""
         history = self.history
         if history.peak_bytes.isna().all():
             raise ValueError("There is no memory to plot yet. Fit first, with log_memory=True.")
-        return plot_history(history, self.plan.budget if self.plan else None, ax)
+        budget, plain = (
+            (self.plan.budget, self.plan.plain_peak_bytes) if self.plan else (None, None)
+        )
+        return plot_history(history, budget, ax, plain)

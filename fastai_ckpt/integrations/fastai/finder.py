@@ -7,15 +7,18 @@ __all__ = ["memory_find"]
 
 # %% ../../../nbs/source/14_integrations/fastai/08_finder.ipynb #9e9fe8f9
 import math
+import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import Any
 
 import torch
 from fastai.learner import Learner
+from fastprogress.fastprogress import progress_bar
 
 from ...planning.batch_size import BatchSizes, estimated_sizes, measured_sizes
+from ...planning.progress import listener
 from ...report.finder import MemoryReport, report_on
 from ...sizes import Share, parse_size, round_size
 from ...strategies.memory_aware import resolve_budget
@@ -33,6 +36,30 @@ def _unfrozen(learn: Learner) -> Iterator[None]:
             stack.callback(weight.requires_grad_, False)
             weight.requires_grad_(True)
         yield
+
+
+# %% ../../../nbs/source/14_integrations/fastai/08_finder.ipynb #19b2f209
+class _Bar:
+    """One bar for all that `memory_find` does. Nobody knows how many runs that will take."""
+
+    def __init__(self, states: int) -> None:
+        self._bar, self._thread = progress_bar(range(100), leave=False), threading.get_ident()
+        self._share, self._states_done, self._done = 100 / states, 0, 0.0
+        self._bar.update(0)
+
+    def note(self, task: str) -> None:
+        """Go part of the way that is left in this state, whenever a new task begins."""
+        if task != self._bar.comment and threading.get_ident() == self._thread:
+            self._done += (self._share * (self._states_done + 1) - self._done) / 24
+            self._bar.comment = task
+            self._bar.update(min(max(int(self._done), 1), 99))
+
+    def next_state(self) -> None:
+        self._states_done += 1
+        self._done = self._share * self._states_done
+
+    def close(self) -> None:
+        self._bar.on_iter_end()
 
 
 # %% ../../../nbs/source/14_integrations/fastai/08_finder.ipynb #99b580d4
@@ -60,11 +87,14 @@ def memory_find(
     leaves the learner as it was. For a frozen learner it suggests what also fits once unfrozen.
     """
     limit = None if budget is None else parse_size(budget)
-    with self.added_cbs(cbs):
+    frozen = bool(getattr(self.opt, "frozen_idx", 0))
+    with self.added_cbs(cbs), closing(_Bar(1 + frozen)) as bar, ExitStack() as stack:
+        stack.callback(listener.reset, listener.set(bar.note))
         runs, samples = DryRuns(self), samples_of(self.dls.train)
-        if getattr(self.opt, "frozen_idx", 0):
+        if frozen:
             with _unfrozen(self):
                 unfrozen = _report(runs, limit, samples)
+            bar.next_state()
             report = _report(runs, unfrozen.budget, max(unfrozen.max_bs, 1)).before(unfrozen)
         else:
             report = _report(runs, limit, samples)
