@@ -225,6 +225,72 @@ def test_code_with_a_side_effect_runs_only_once(name, kind, strategy):
     assert_alike(make, strategy)
 
 
+LATE = {"on": False, "deep": [{"inside": [[torch.zeros(1)]]}]}
+
+
+class Late(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, average, effect):
+        if effect == "argument":
+            array(average)[:] += 1
+        elif effect == "seed":
+            random.random()
+        elif LATE["on"]:
+            array(LATE["deep"][0]["inside"][0][0])[:] += 1
+        return torch.from_numpy(np.tanh(array(x)))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None, None
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+@pytest.mark.parametrize("effect", ["argument", "seed", "global"])
+def test_a_side_effect_that_is_switched_on_later_still_runs_only_once(effect, strategy):
+    def make():
+        steps = itertools.count()
+        model = blocks(lambda x: Late.apply(x, model.average, effect * LATE["on"]).sin(), depth=3)
+        model.register_buffer("average", torch.zeros(2**13))
+        model.register_buffer("count", LATE["deep"][0]["inside"][0][0].zero_())
+        model.register_forward_pre_hook(lambda *_: LATE.update(on=next(steps) >= 2))
+        model.register_forward_hook(lambda _, __, output: output * random.random())
+        return model
+
+    assert_alike(make, strategy)
+
+
+class Awkward(torch.autograd.Function):
+    """Adds in place, at first only zeros; reads an attribute; and takes a gradient of its own."""
+
+    @staticmethod
+    def forward(ctx, x, weight, how):
+        if how == "dirty":
+            array(x)[:] += array(weight)
+            ctx.mark_dirty(x)
+            return x
+        with torch.enable_grad():
+            scale = (
+                weight.scale if how == "attribute" else torch.autograd.grad(weight.sum(), weight)[0]
+            )
+        return torch.from_numpy(array(x) * array(scale))
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, gradient.sum(0), None
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+@pytest.mark.parametrize("how", ["dirty", "attribute", "gradient"])
+def test_awkward_functions_train(how, strategy):
+    def make():
+        model = blocks(lambda x: Awkward.apply(x, model.shift, how).sin(), depth=3)
+        model.shift = nn.Parameter(torch.zeros(4 * WIDTH))
+        model.shift.scale = torch.ones(1)
+        return model
+
+    assert_alike(make, strategy)
+
+
 class Averaging(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x, average):
@@ -270,8 +336,31 @@ def test_a_function_that_reads_what_changes_later_is_refused_by_a_name_that_can_
     wrap = partial(CheckpointModule, strategy=Uniform(1))
     with pytest.raises(CheckpointError, match=r"never_replay\('tests.test_foreign::Scaling'\)"):
         step(wrap(make())).backward()
+    assert_trains_alike(make, wrap, step, replays=False)
+    barred.clear()
     never_replay("tests.test_foreign::Scaling")
     assert_trains_alike(make, wrap, step, replays=False)
+
+
+class Delayed(torch.autograd.Function):
+    scale = 1.0
+
+    @staticmethod
+    def forward(ctx, x):
+        return torch.from_numpy(array(x) * Delayed.scale)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        Delayed.scale *= 0.9
+        return gradient
+
+
+def test_a_function_whose_backward_updates_what_its_forward_reads_trains():
+    def make():
+        Delayed.scale = 1.0
+        return blocks(lambda x: Delayed.apply(x).sin(), depth=3)
+
+    assert_alike(make, Uniform(1))
 
 
 class Released(nn.Module):

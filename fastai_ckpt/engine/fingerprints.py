@@ -25,6 +25,7 @@ from ..compat.autograd import after_backward, graph_task, in_backward
 from ..compat.dispatch import no_torch_function, unobserved
 from ..errors import CheckpointError
 from .layouts import on_storage
+from .replayable import bar
 
 # %% ../../nbs/source/04_engine/02_fingerprints.ipynb #01757fa1
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by their size
@@ -76,6 +77,14 @@ class Pair(NamedTuple):
 # %% ../../nbs/source/04_engine/02_fingerprints.ipynb #478a8f27
 def _refuse(pair: Pair) -> NoReturn:
     mismatches.append(pair.block)
+    if "::" in pair.operator:
+        bar(pair.operator, f"{pair.operator} came out differently when it was run again")
+        raise CheckpointError(
+            f"The output of {pair.operator} in {pair.block!r} came out differently when it was "
+            "rebuilt, so this step's gradients are wrong: discard them. It may read a variable "
+            "that has changed since. Train again: its outputs are kept from now on. To have that "
+            f"from the start, call fastai_ckpt.never_replay({pair.operator!r})."
+        )
     raise CheckpointError(
         f"The output of {pair.operator} in {pair.block!r} came out differently when it was "
         "rebuilt, so this step's gradients are wrong: discard them. If your code writes to a "

@@ -21,9 +21,9 @@ from torch.autograd.function import FunctionCtx
 from ..backends.autocast import Autocast
 from ..backends.registry import is_plain
 from ..compat.autograd import is_foreign_function, outside_custom_function
-from ..compat.dispatch import is_unobserved, no_torch_function, unobserved
-from ..compat.tensors import tensors_in
-from .checks import bar_unrepeatable
+from ..compat.dispatch import guards, is_unobserved, no_torch_function, unobserved
+from ..compat.tensors import has_storage, tensors_in
+from .checks import try_again
 from .fingerprints import differ, fingerprint
 from .layouts import layout_of, on_storage
 from .operators import Args, Operator, foreign_operator
@@ -31,7 +31,7 @@ from .recipes import RecipeWriter, backend_of_call
 from .replay import rebuild
 from .replayable import COMMUNICATING, CUSTOM, barred
 from .results import Results
-from .side_effects import is_vetted, run_foreign
+from .side_effects import share_state, vetting_of
 from .stores import RECOMPUTED
 from .tape import Tape
 from .unseen import UnseenWrites
@@ -84,7 +84,9 @@ def _is_fit(item: object) -> bool:
     """Whether a recipe can hold this argument."""
     if isinstance(item, tuple | list):
         return all(isinstance(each, _CONSTANTS) for each in item)
-    return is_plain(item) if isinstance(item, Tensor) else isinstance(item, _CONSTANTS)
+    if isinstance(item, Tensor):
+        return has_storage(item) and is_plain(item)
+    return isinstance(item, _CONSTANTS)
 
 
 # %% ../../nbs/source/04_engine/29_functions.ipynb #c5a4e01b
@@ -103,7 +105,8 @@ def _repeats(op: Op, made: Made) -> bool:
             bases[value] = rebuild(value, on_hold=None)
         else:
             bases[value] = on_storage(storage, value.layout)
-    again, op.tried = op.call(bases), True
+    with guards.as_recorded:
+        again = op.call(bases)
     return all(
         at < len(again) and not differ(value.fingerprint_of(first), value.fingerprint_of(again[at]))
         for value, (at, first) in made.items()
@@ -117,7 +120,7 @@ def _left_behind(
     """The values from number `first` on that a call returns or saves, and that have no recipe."""
     made, given = Made(), {id(tensor.untyped_storage()) for tensor in tensors_in(args)}
     for position, tensor in enumerate(outputs + saved):
-        if not is_plain(tensor):
+        if not _is_fit(tensor):
             continue
         value = tape.storages.find(tensor)
         if value is None and position < len(outputs) and id(tensor.untyped_storage()) not in given:
@@ -144,7 +147,51 @@ def _foreign_functions(kind: Any = torch.autograd.Function) -> Iterator[Any]:
         yield from _foreign_functions(function)
 
 
-# %% ../../nbs/source/04_engine/29_functions.ipynb #febc3125
+# %% ../../nbs/source/04_engine/29_functions.ipynb #f404ec1d
+class _Call:
+    """One call of a custom function's `forward`, with the `ctx` among what it is `given`."""
+
+    def __init__(self, tape: Tape, name: str, forward: Callable[..., Any], given: Args) -> None:
+        self.name, self.forward = name, forward
+        self.ctx = given[0] if isinstance(given[0], FunctionCtx) else None
+        self.args = args = given[self.ctx is not None :]
+        self.fit = name not in barred and all(map(_is_fit, args))
+        if self.fit and (function := getattr(self.ctx, "_forward_cls", None)):
+            self.fit = not share_state(forward, function.backward)
+        self.olds = [
+            tape.storages.find(t) if self.fit and torch.is_tensor(t) else None for t in args
+        ]
+        self.first_value, self.seconds = len(tape.storages.values), 0.0
+
+    def run(self, tape: Tape, call: Callable[[], Any]) -> tuple[Any, bool]:
+        """Make the `call`. Return its outputs, and whether it may be made again."""
+        if not self.fit:
+            return call(), False
+        ops, vetting = tape.cursor.ops, vetting_of(self.name)
+        with no_torch_function():
+            watch = tape.cursor.checking or not vetting.knows(self.args)
+            before, backend = _fingerprints(self.args * watch), backend_of_call(self.args, {})
+        first_op, writes, start = len(ops), tape.outside_writes, time.perf_counter()
+        outputs, repeatable = vetting.run(call, self.args, backend, watch)
+        self.seconds = time.perf_counter() - start
+        with no_torch_function():
+            after = _fingerprints(self.args * watch)
+        dirty = set(map(id, self.tensors("dirty_tensors")))
+        _written[self.name].update(at for at, item in enumerate(self.args) if id(item) in dirty)
+        _written[self.name].update(at for at in after if differ(before[at], after[at]))
+        talks = any(COMMUNICATING.fullmatch(op.operator.name) for op in ops[first_op:])
+        return outputs, repeatable and not talks and writes == tape.outside_writes
+
+    def tensors(self, attribute: str) -> list[Tensor]:
+        return tensors_in(getattr(self.ctx, attribute, ()))
+
+    def again(self) -> Forward:
+        needs_grad = tuple(isinstance(t, Tensor) and t.requires_grad for t in self.args)
+        written = frozenset(_written[self.name])
+        return Forward(self.forward, self.ctx is not None, needs_grad, written, Autocast.now())
+
+
+# %% ../../nbs/source/04_engine/29_functions.ipynb #924a5d5e
 class _Calls:
     """Runs custom functions, and gives a recipe on `tape` to what they leave without one."""
 
@@ -154,57 +201,41 @@ class _Calls:
         self._tape, self._recipes, self._results, self._unseen = tape, recipes, results, unseen
 
     def run(self, name: str, forward: Callable[..., Any], given: Args) -> Any:
-        tape, ctx = self._tape, given[0] if isinstance(given[0], FunctionCtx) else None
-        args, ops = given[ctx is not None :], tape.cursor.ops
+        tape = self._tape
         with no_torch_function():
-            if fit := all(map(_is_fit, args)):
-                watch, backend = (
-                    tape.cursor.checking or not is_vetted(name),
-                    backend_of_call(args, {}),
-                )
-                olds = [tape.storages.find(t) if isinstance(t, Tensor) else None for t in args]
-                before = _fingerprints(args) if watch else {}
-        if not fit:
-            return forward(*given)
-        first_op, first_value, start = len(ops), len(tape.storages.values), time.perf_counter()
-        outputs, repeatable = run_foreign(name, backend, lambda: forward(*given), watch)
-        seconds, results = time.perf_counter() - start, tensors_in(outputs)
-        if not repeatable or tape.backward.meanwhile is None:  # or the pass has stood down
+            call = _Call(tape, name, forward, given)
+        outputs, repeatable = call.run(tape, lambda: forward(*given))
+        if tape.backward.meanwhile is None:  # the pass has stood down
             return outputs
         with no_torch_function(), unobserved():
-            after = _fingerprints(args) if watch else {}
-            _written[name].update(at for at in after if differ(before[at], after[at]))
-            is_loss = not (results and results[0].dim())  # whose backward pass comes next
-            if is_loss or any(COMMUNICATING.fullmatch(op.operator.name) for op in ops[first_op:]):
-                return outputs
-            self._unseen.before_op(args, {})
-            saved = tensors_in(getattr(ctx, "to_save", ()))
-            made = _left_behind(tape, args, results, saved, first_value)
-            if made and _can_restore(tape, olds, written := _written[name]):
-                needs_grad = tuple(isinstance(t, Tensor) and t.requires_grad for t in args)
-                again = Forward(forward, bool(ctx), needs_grad, frozenset(written), Autocast.now())
-                op = tape.begin(_operators.setdefault(name, foreign_operator(again, name)))
-                op.backend, op.seconds = backend, seconds
-                self._write(op, again, args, olds)
-                self._adopt(op, args, made)
+            for tensor in filter(_is_fit, call.tensors("dirty_tensors")):
+                self._unseen.note_dirty(tensor)
+            self._unseen.before_op(call.args if call.fit else (), {})
+            results = tensors_in(outputs)
+            if repeatable and results and results[0].dim():  # a loss's backward pass comes next
+                made = _left_behind(
+                    tape, call.args, results, call.tensors("to_save"), call.first_value
+                )
+                if made and _can_restore(tape, call.olds, _written[name]):
+                    self._adopt(self._write(call), call.args, made)
         return outputs
 
-    def _write(self, op: Op, again: Forward, args: Args, olds: list[Value | None]) -> None:
-        earlier = list(args)
-        for at, old in enumerate(olds):
+    def _write(self, call: _Call) -> Op:
+        again, earlier = call.again(), list(call.args)
+        op = self._tape.begin(_operators.setdefault(call.name, foreign_operator(again, call.name)))
+        op.backend, op.seconds = backend_of_call(call.args, {}), call.seconds
+        for at, old in enumerate(call.olds):
             if old is not None and old in self._tape.storages.overwritten:
-                earlier[at], old.readers = View(old, layout_of(args[at])), old.readers + 1
+                earlier[at], old.readers = View(old, layout_of(call.args[at])), old.readers + 1
                 op.inputs += (old,)
         op.func = None if self._recipes.write(op, tuple(earlier), {}) else again
+        return op
 
     def _adopt(self, op: Op, args: Args, made: Made) -> None:
         tape, trial = self._tape, (op.operator, *map(layout_of, tensors_in(args)))
-        if op.func and tape.cursor.checking and trial not in _tried:
-            if _repeats(op, made):
-                _tried.add(trial)
-            else:
-                op.func = None
-                bar_unrepeatable(op)
+        untried = op.func and tape.cursor.checking and trial not in _tried
+        if untried and try_again(op, lambda: _repeats(op, made)):
+            _tried.add(trial)
         for value, (position, tensor) in made.items() if op.func else ():
             value.born, value.layout, value.reason = op.index, layout_of(tensor), ""
             value.store = RECOMPUTED
@@ -245,7 +276,7 @@ class Functions:
         def recorded(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
                 return forward(*args, **kwargs)
-            if kwargs or not args or name in barred or outside_custom_function() or is_unobserved():
+            if kwargs or not args or outside_custom_function() or is_unobserved():
                 return forward(*args, **kwargs)
             try:
                 self._thread = None

@@ -39,7 +39,6 @@ from .replayable import COMPILED, barred
 from .results import Results, Written
 from .saver import Saver
 from .saves import unpack
-from .side_effects import is_vetted
 from .tape import Tape
 from .unseen import KnownWrites, UnseenWrites
 from .values import Op
@@ -64,7 +63,7 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
         if tape.cursor.checking:
             return checks.run(op, args, kwargs)
         if operator.foreign:
-            return run_once(op, args, kwargs, watch=not is_vetted(operator.name))
+            return run_once(op, args, kwargs, watch=False)
         return operator.func(*args, **kwargs)
     except RuntimeError as error:
         if not (op.backend.is_out_of_memory(error) and _can_retry(tape, op, args, kwargs)):

@@ -124,7 +124,8 @@ def close(tape: Tape, outputs: Sequence[Tensor] = ()) -> Recording:
         if (growth := claim.saved / max(len(saved), 1) / claim.limit.mean) > _GROWN:
             claim.scale = max(claim.scale, growth)
     for value in storages.values if cursor.checking else ():
-        if value not in saved:  # what is rebuilt from it is checked
+        # What is rebuilt from it is checked. Another library's operator is to be named, though.
+        if value not in saved and not (value.recipe and value.recipe.operator.foreign):
             value.fingerprint = None
     originals = tape.undo_log.originals.values() if tape.undo_log and not tape.path else ()
     return Recording(

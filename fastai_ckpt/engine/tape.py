@@ -39,6 +39,7 @@ class Tape:
         self.path, self.schedule = path, schedule or Schedule()
         self.known: Container[Operator] = ()  # operators that need no checks on another path
         self.max_ops: int | None = None
+        self.outside_writes = 0  # by its ops, to tensors that are older than it
         self.cursor, self.backward = Cursor(), Backward(claim)
         self.storages, self.saves = Storages(self.cursor), SaveLog()
         self.claim, self.drops = self.backward.claim, Drops(self.storages)

@@ -69,6 +69,11 @@ class UnseenWrites:
             elif _site(value) not in self._known.viewed:
                 self._start_over(value, tensor.untyped_storage())
 
+    def note_dirty(self, tensor: Tensor) -> None:
+        """A custom autograd function says that it has written `tensor`, if only with zeros."""
+        if value := self._tape.storages.find(tensor):
+            self._written.append((value, tensor.untyped_storage()))
+
     def before_op(self, args: Args, kwargs: Kwargs) -> None:
         """Catch up with what has happened since the last op. The next one has these arguments."""
         tape = self._tape

@@ -73,6 +73,7 @@ def copy_held_snapshots(tape: Tape, saves: Iterable[Save]) -> None:
 def before_write(tape: Tape, value: Value | None, tensor: Tensor) -> None:
     """Rescue what `tensor` holds, if it is needed, before an op changes it."""
     if value is None or value.external:
+        tape.outside_writes += 1
         if tape.undo_log is not None:
             tape.undo_log.before_write(tensor)
         tape.backward.weights.rescue(tensor.untyped_storage())

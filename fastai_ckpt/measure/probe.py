@@ -88,7 +88,7 @@ def probe_op(op: Op, bench: Bench) -> Cost | None:
     try:
         with op.backend.flags.using(op.flags or op.backend.flags.read()):
             return _measure((op.func or op.operator, bench.backend, arguments), prepare, bench)
-    except (RuntimeError, IndexError) as error:  # such as a division of integers by zero
+    except Exception as error:  # such as a division of integers by zero
         if op.backend.is_out_of_memory(error):
             raise
         return None

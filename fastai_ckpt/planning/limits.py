@@ -59,10 +59,13 @@ def _in_time(blocks: Simulation, peak: int, exact: bool, progress: Progress) -> 
     plan = _fastest(blocks.costs, first, exact, progress)
     if plan.peak > first:
         plan = relaxed(plan, progress)
+    # PyTorch would also run again what we have to keep.
+    forward = blocks.costs.moments[: blocks.costs.turn]
+    seconds = max(blocks.seconds, sum(moment.seconds for moment in forward))
     for limit in later:
-        if plan.seconds > blocks.seconds:
+        if plan.seconds > seconds:
             plan = relaxed(plan, progress, limit)
-    if plan.seconds > blocks.seconds or plan.peak > blocks.peak:
+    if plan.seconds > seconds or plan.peak > blocks.peak:
         return relaxed(Simulation(plan.costs, dict(enumerate(blocks.fates))), progress)
     return plan
 
