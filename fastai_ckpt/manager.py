@@ -23,9 +23,14 @@ from .engine.tape import Tape
 from .errors import CheckpointError
 from .module import CheckpointedForward
 from .report.plan import Plan
-from .sizes import parse_size
+from .sizes import Share, parse_size
 from .strategies.base import Strategy
 from .strategies.memory_aware import BestEffort, Choice, strategy_from
+
+
+# %% ../nbs/source/12_manager.ipynb #55010f99
+def _threshold(size: str | float | None) -> int | Share | None:
+    return None if size is None else parse_size(size, "memory_threshold")
 
 
 # %% ../nbs/source/12_manager.ipynb #037d53b9
@@ -45,13 +50,9 @@ class _Attachment:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
         check_supported(all_modules(model))
-        size = (
-            None if memory_threshold is None else parse_size(memory_threshold, "memory_threshold")
-        )
-        self.model, self._holdings = model, Holdings(size)
-        self._checkpointer = Checkpointer(
-            strategy_from(strategy, budget, ratio, exact) or BestEffort()
-        )
+        self.model, self._holdings = model, Holdings(_threshold(memory_threshold))
+        chosen = strategy_from(strategy, budget, ratio, exact)
+        self._checkpointer = Checkpointer(chosen or BestEffort())
         self._blocks = self._checkpointer.bind(model).blocks
         self._planned: set[str] = set()  # the blocks whose inputs the last plan kept
         self._open: tuple[CheckpointedForward, TrainingStep, int] | None = None
@@ -116,9 +117,8 @@ class _Attachment:
         """The block with this name or number; with `inner`, `None` for a module inside a block."""
         if isinstance(block, str):
             by_name = {each.name: each for each in self._blocks}
-            name = (
-                block if block in by_name else self._checkpointer.bind(self.model).resolve(block)[0]
-            )
+            structure = self._checkpointer.bind(self.model)
+            name = block if block in by_name else structure.resolve(block)[0]
             if name in by_name or inner:
                 return by_name.get(name)
         elif hasattr(block, "__index__") and 0 <= block < len(self._blocks):

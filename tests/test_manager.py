@@ -166,11 +166,11 @@ def test_a_wrapper_has_the_keys_and_items_of_its_module():
 
 def test_a_plan_reads_as_a_table_and_says_why_a_tensor_is_kept(x):
     model = CheckpointModule(
-        nn.Sequential(mlp(2), Lambda(lambda _, x: x.cumsum(0).sin()), mlp(2)), 2
+        nn.Sequential(mlp(2), Lambda(lambda _, x: torch.empty_like(x).add_(x).sin()), mlp(2)), 2
     )
     model(x)
     for shown in (repr(model.plan), model.plan._repr_html_()):
-        for word in ("kept", "dropped", "replay", "optimizer state", "cumsum is not known"):
+        for word in ("kept", "dropped", "replay", "optimizer state", "empty_like can"):
             assert word in shown
 
 

@@ -307,7 +307,7 @@ def test_min_needs_the_least_and_low_less_than_a_checkpoint_at_each_block():
     x, wraps = torch.randn(2000, 64), [planned(budget=" Min"), planned(budget="low")]
     wraps.append(lambda model: CheckpointModule(model, strategy=Uniform(1)))
     least, low, by_block = (step_peak(wrap(mlp(12, 64)), x) for wrap in wraps)
-    assert least < low < by_block
+    assert least <= low < 0.92 * by_block
     assert_trains_alike(
         mlp, planned(budget="low"), lambda model: loss_of(model(torch.randn(9, 16)))
     )

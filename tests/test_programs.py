@@ -31,7 +31,8 @@ INSTRUCTIONS = {
     "where": lambda m, a, b: torch.where(a > 0, a, b),
     "dropout": lambda m, a, b: F.dropout(a),
     "noise": lambda m, a, b: a * torch.randn_like(a),
-    "opaque": lambda m, a, b: a.cumsum(0) / N,
+    "cumsum": lambda m, a, b: a.cumsum(0) / N,
+    "kept": lambda m, a, b: a * torch.no_grad()(torch.cos)(b),
     "transpose": lambda m, a, b: a.t(),
     "detach": lambda m, a, b: a.detach(),
     "cat": lambda m, a, b: torch.cat([a[: N // 2], b[N // 2 :]]),
@@ -71,7 +72,7 @@ class Program(nn.Module):
         recent = [self.first(x)]
         for step, (_, a, b) in zip(self.steps, self.program, strict=True):
             recent = [*recent[-4:], step(recent[-a % len(recent)], recent[-b % len(recent)])]
-        return self.last(sum(recent).sin().sin())
+        return self.last(sum(recent)).sin().sin()
 
 
 def outcome(program, wrap):

@@ -59,7 +59,7 @@ LAYERS = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 2, "
 TOKENS = {"img_size": 64, "patch_size": 8, "embed_dim": 32, "depth": 3, "num_heads": 2}
 SCAN = {"state_size": 8, "chunk_size": 16}
 T5 = {"d_ff": 96, "d_kv": 16, "num_decoder_layers": 2, "decoder_start_token_id": 0}
-CONVNETS = ("resnet", "convnext", "efficientnet", "byobnet", "nfnet")
+CONVNETS = ("resnet", "convnext", "efficientnet", "byobnet", "efficientnet_gn")
 UNET = {"block_out_channels": (16, 32), "norm_num_groups": 4, "layers_per_block": 1}
 MODELS = {
     **{k: partial(text, k, **GROUPED) for k in ("llama", "mistral", "qwen3", "gemma2", "olmo2")},

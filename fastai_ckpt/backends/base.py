@@ -29,8 +29,7 @@ class Backend:
 
     supported = False  # we can do both; it takes a `gauge` and the memory figures
     fragmentation = 1.0  # the room that each byte of a tensor takes
-    has_streams = False
-    adds_with_atomics = False  # so that some of its kernels add up in any order
+    has_streams = adds_with_atomics = False
     falls_back = False  # its convolutions change their engine when memory is short
     gauges_on_own_thread = False
     reuses_statistics = False  # its batch norm can be replayed by `normalize_again`

@@ -53,6 +53,7 @@ class PlanKey:
                 [
                     workload.loop.optimizer,
                     workload.loop.includes_loss,
+                    workload.waits,
                     torch.get_num_threads(),
                     *barred,
                 ],

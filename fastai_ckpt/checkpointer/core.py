@@ -19,6 +19,7 @@ from ..compat.compiler import compiled_call, show_regions
 from ..compat.modules import all_modules, parameters_of
 from ..compat.private import check_torch
 from ..compat.tensors import held_tensors
+from ..engine.claims import waiting_for
 from ..measure.workload import Loop, Workload
 from ..strategies.base import Strategy, check_strategy
 from .admission import beside_waiting
@@ -96,6 +97,9 @@ class Checkpointer:
         structure = self.bind(model, modules)
         workload = Workload(modules, held_tensors(inputs), loop)
         workload.whole |= self.inspector is not None
+        if self.strategy.minds_other_passes():
+            self.scheduler.has_several_passes |= bool(waiting_for(self.scheduler))
+            workload.waits = self.scheduler.has_several_passes
         if self.strategy.drops and (module := compiled_whole(structure)) is not None:
             if self.inspector is not None:
                 refuse_compile()

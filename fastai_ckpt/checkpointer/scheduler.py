@@ -158,6 +158,7 @@ class Scheduler:
         self.plan: Plan | None = None  # of the last step
         self.peaks = PeakCheck(self.warn_once)
         self.paths = Steadiness()
+        self.has_several_passes = False  # in a step, and its strategy minds that
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes = KnownWrites()
         # For a model that is compiled whole: by kind of step, the compiler's setting and its test.

@@ -8,6 +8,7 @@ __all__ = [
     "fused_dropout",
     "guards",
     "in_vmap",
+    "is_kernel",
     "is_unobserved",
     "kernel_of",
     "no_autocast",
@@ -115,3 +116,12 @@ def kernel_of(func: Any) -> Callable[..., Any]:
 def schema_of(func: Any) -> Any:
     """The schema of an operator; `None` for a higher-order one."""
     return getattr(func, "_schema", None)
+
+
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #f18729c3
+def is_kernel(name: str) -> bool:
+    """Whether a dispatch mode can meet this ATen operator, which isn't just made of others."""
+    everything = look_up("_C._dispatch_get_all_op_names")()
+    forms = [form for form in everything if form.partition(".")[0] == f"aten::{name}"]
+    has_kernel = look_up("_C._dispatch_has_kernel_for_dispatch_key")
+    return any(not has_kernel(form, "CompositeImplicitAutograd") for form in forms)

@@ -78,5 +78,5 @@ def evict(claim: Claim, rivals: list[Claim], nbytes: float, spared: Container[Va
             source.burden += _effort(value) + value.burden
         value.drop()
         value.fate, value.burden, value.evicted = RECOMPUTE_ONCE, 0, True
-        holder.guarded, freed = True, freed + value.nbytes
+        holder.guarded, holder.trusted, freed = True, False, freed + value.nbytes
     return freed

@@ -260,8 +260,9 @@ class Functions:
         """Wrap the `forward` of each. Autograd looks that up for each call, however it is made."""
         self._thread = threading.get_ident()
         for function in _foreign_functions():
-            if not hasattr(forward := vars(function)["forward"].__func__, "_fastai_ckpt"):
-                self._originals.append((function, vars(function)["forward"]))
+            original = vars(function)["forward"]  # read once, since another thread may be here too
+            if not hasattr(forward := original.__func__, "_fastai_ckpt"):
+                self._originals.append((function, original))
                 name = f"{function.__module__}::{function.__qualname__}"
                 function.forward = staticmethod(self._wrapped(name, forward))
 

@@ -149,7 +149,7 @@ def _seeded(func: Any) -> Callable[..., Any] | None:
     """The form of a random operator that takes a `generator`, if it has one."""
     if func is aten.native_dropout.default:
         return dropout_again
-    if "attention" in func.__name__ and "cpu" not in func.__name__:  # a CPU's has no dropout
+    if "attention" in func.__name__ and "_for_cpu" not in func.__name__:  # that one has no dropout
         return functools.partial(with_generator, kernel_of(func))
     generator, packet = "Optional[Generator] generator", func.overloadpacket
     for form in [func, *(getattr(packet, name) for name in packet.overloads())]:

@@ -150,7 +150,9 @@ class RecipeWriter:
                 op.weights += (weight,)
                 return weight
             value = storages.value_of(tensor)
-        elif value.recipe is None and storages.is_gathered(value, tensor):
+        elif not (value.recipe or value.external or value in storages.replaced) and is_weight(
+            tensor
+        ):
             raise _UnfitArgumentError("is a weight that has memory only while its layer runs")
         op.inputs += (value,)
         value.readers += 1

@@ -180,17 +180,15 @@ class Recorder(Observer):
                 if not outside_custom_function() and is_plain(args[0]):
                     self._unseen.note_custom_view(args[0])
                 return operator.func(*args, **kwargs) if kwargs else operator.func(*args)
-            if operator.overwrites and _copies_onto_itself(operator, args):
-                return args[0]
-            return self._record(operator, args, kwargs or {})
+            idle = operator.overwrites and _copies_onto_itself(operator, args)
+            return args[0] if idle else self._record(operator, args, kwargs or {})
 
     def _record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         self._unseen.before_op(args, kwargs)
         op = (tape := self._tape).begin(operator)
         op.backend = backend_of_call(args, kwargs)
-        written = (
-            _written(tape, operator, args, kwargs) if operator.writes or operator.statistics else ()
-        )
+        writes = operator.writes or operator.statistics
+        written = _written(tape, operator, args, kwargs) if writes else ()
         obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
         obstacle = obstacle or self._recipes.write(op, args, kwargs)
         for tensor, old in written:

@@ -24,6 +24,8 @@ import re
 
 import torch
 
+from ..compat.dispatch import is_kernel
+
 # %% ../../nbs/source/04_engine/04_replayable.ipynb #05b6d596
 # Each pattern has to match the whole of an operator's name, less the `_` of its in-place form.
 NEVER = re.compile(
@@ -81,7 +83,7 @@ def never_replay(*operators: str) -> None:
     """
     names = [str(each).removeprefix("aten::").removeprefix("aten.") for each in operators]
     for name in names:
-        if not ("::" in name or name == COMPILED or hasattr(torch.ops.aten, name)):
+        if not ("::" in name or name == COMPILED or is_kernel(name)):
             nearest = " or ".join(map(repr, difflib.get_close_matches(name, dir(torch))))
             raise ValueError(
                 f"{name!r} is not an operator that fastai_ckpt replays. Give the name from the "

@@ -44,8 +44,7 @@ class Storages:
         self.inputs: list[Value] = []
         self.overwritten: dict[Value, int] = {}  # each with the op that did it
         self.loans: list[Loan] = []
-        # The storages that have died. The callback is C code, because
-        # Ctrl-C is lost if it arrives inside a weakref callback written in Python.
+        # Those that have died. The callback is C code, as one in Python would lose Ctrl-C.
         self.freed: list[weakref.ref[torch.UntypedStorage]] = []
         self.replaced: set[Value] = set()  # they have taken the place of a weight's own memory
         self._cursor = cursor
@@ -93,10 +92,6 @@ class Storages:
             value.external = True
         return value
 
-    def is_gathered(self, value: Value, tensor: Tensor) -> bool:
-        """Whether `tensor`, which holds `value`, is a weight that this pass has given memory."""
-        return not value.external and is_weight(tensor) and value not in self.replaced
-
     def keep(self, value: Value, tensor: Tensor, reason: str = CHECKPOINT) -> None:
         """Keep `value`, which `tensor` holds, whatever a schedule says."""
         if value.recipe is not None:
@@ -137,12 +132,6 @@ class Storages:
 
     def clear(self) -> None:
         """Forget every value."""
-        for table in (
-            self.values,
-            self.inputs,
-            self.overwritten,
-            self.loans,
-            self.replaced,
-            self._current,
-        ):
+        tables = self.values, self.inputs, self.overwritten, self.loans, self.replaced
+        for table in (*tables, self._current):
             table.clear()

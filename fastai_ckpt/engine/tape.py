@@ -25,6 +25,12 @@ from .storages import Storages
 from .undo import UndoLog
 from .values import Op, Value
 
+# %% ../../nbs/source/04_engine/24_tape.ipynb #42454961
+_TOO_LONG = (
+    "MemoryAware plans at most {:,} operators, and this forward pass has more. Use a strategy that "
+    "needs no planning, such as Uniform(2)."
+)
+
 
 # %% ../../nbs/source/04_engine/24_tape.ipynb #695df54b
 class Tape:
@@ -51,16 +57,12 @@ class Tape:
         cursor, path, claim = self.cursor, self.path, self.claim
         cursor.advance()
         index = len(cursor.ops)
-        if not path:
-            cursor.checking |= operator not in self.known
-        elif index >= len(path.operators) or path.operators[index] is not operator:
+        if path and (index >= len(path.operators) or path.operators[index] is not operator):
             self.leave_path()
+        if self.path is None:
             cursor.checking |= operator not in self.known
         if index == self.max_ops:
-            raise CheckpointError(
-                f"MemoryAware plans at most {self.max_ops:,} operators, and this forward pass has "
-                "more. Use a strategy that needs no planning, such as Uniform(2)."
-            )
+            raise CheckpointError(_TOO_LONG.format(self.max_ops))
         if cursor.segment != self._segment:
             self._segment = cursor.segment
             if not (self.saves.of or self.backward.bookmarks):  # so far, a frozen body
@@ -93,8 +95,7 @@ class Tape:
 
     def resize(self, growth: float) -> None:
         """Some value is `growth` times its planned size."""
-        claim = self.claim
-        if not claim.trusted:
+        if not (claim := self.claim).trusted:
             self.guard(measured=False)
         elif not claim.guarded and (claim.measured or growth > claim.scale):
             claim.measured, claim.scale = False, max(claim.scale, growth)

@@ -45,6 +45,15 @@ class KnownWrites:
     cycles: bool = False  # the model leaves activations in garbage that only the collector frees
 
 
+# %% ../../nbs/source/04_engine/25_unseen.ipynb #9efa6043
+def _collect_garbage(tape: Tape, known: KnownWrites) -> None:
+    """The cycle collector is paused while we record, so we run it once for each block."""
+    if known.cycles or tape.cursor.checking:
+        before = len(tape.storages.freed), tape.drops.ready
+        gc.collect(0)
+        known.cycles |= before != (len(tape.storages.freed), tape.drops.ready)
+
+
 # %% ../../nbs/source/04_engine/25_unseen.ipynb #1832d4a1
 class UnseenWrites:
     """Finds and follows the unseen writes of one tape, and takes the last look at what it drops."""
@@ -86,7 +95,7 @@ class UnseenWrites:
                 if value := tape.storages.find(tensor):
                     self._look_at(value, tensor.untyped_storage())
         if len(tape.cursor.ops) == tape.cursor.block_start + 1:
-            self._collect_garbage()
+            _collect_garbage(tape, self._known)
         if tape.drops and not tape.cursor.any_side_stream():
             tape.drops.release(self._last_look)
         if self._written:
@@ -96,17 +105,9 @@ class UnseenWrites:
         """The forward pass is over."""
         while self._due:
             self._expect(self._due.popitem()[1])
-        self._collect_garbage()
+        _collect_garbage(self._tape, self._known)
         self._tape.drops.release_all(self._last_look)
         self._follow_written()
-
-    def _collect_garbage(self) -> None:
-        """The cycle collector is paused while we record, so we run it once for each block."""
-        tape = self._tape
-        if self._known.cycles or tape.cursor.checking:
-            before = len(tape.storages.freed), tape.drops.ready
-            gc.collect(0)
-            self._known.cycles |= before != (len(tape.storages.freed), tape.drops.ready)
 
     def _expect(self, values: Iterable[Value]) -> None:
         for value in values:

@@ -85,6 +85,7 @@ class Workload:
             self.inputs = [t for t in inputs if t.layout is torch.strided and not t.is_nested]
             self.backend = backend_of(self.parameters or self.inputs)
         self.whole = self._in_loop  # the modules are all that trains
+        self.waits = False  # beside other passes of the same step
         self.knows_optimizer = self._in_loop  # or its figures are a cautious guess
         self.allocated = self.backend.allocated()  # outside any forward pass, once that is known
         self._buckets = in_data_parallel()
@@ -142,5 +143,6 @@ class Workload:
         """Measure the step whose forward pass is `recording`; without `progress`, estimate it."""
         costs = costs_of(recording, self.backend, progress)
         costs.loss_bytes = 0 if self.loop.includes_loss else _loss_allowance(recording.outputs)
+        costs.waits = self.waits
         bs = next((len(tensor) for tensor in self.inputs if tensor.dim()), 1)
         return Forecast(costs, self.static_memory(), self.backend.fragmentation, max(bs, 1))

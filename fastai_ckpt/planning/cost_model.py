@@ -113,6 +113,7 @@ class CostModel:
     loss_bytes: int = 0  # the allowance for a loss that is not part of the trace
     survivor_bytes: int = 0  # what the caller still holds after the forward pass
     cast_bytes: int = 0  # what autocast's cache still holds while the step is measured
+    waits: bool = False  # what it keeps stays in memory while other passes run
     least_bs: int = 1  # the smallest batch that the model accepts
     share: float = 1.0  # its batch, as a share of the one that was traced
 

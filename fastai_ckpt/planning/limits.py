@@ -77,6 +77,8 @@ def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulatio
     # After zero_grad(), the gradients pile up as the backward pass goes. That must hold then too.
     gradients = np.array([moment.gradients for moment in costs.moments])
     extras = np.maximum(gradients - ((theirs + gradients).max() - theirs.max()), 0)
+    if costs.waits:  # so it must keep little more than they do, and not just peak lower
+        extras[costs.turn] += max(0.87 * theirs.max() - theirs[costs.turn], 0)
     blocks = by_blocks(costs.with_overhead(extras))
     plan = _in_time(blocks, min(blocks.peak, int(1.04 * theirs.max())), exact, progress)
     return Simulation(plan.costs.with_overhead(-extras), dict(enumerate(plan.fates)))

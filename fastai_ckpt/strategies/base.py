@@ -78,6 +78,10 @@ class Strategy:
         """The budget that the user has named, in bytes, if there is one."""
         return None
 
+    def minds_other_passes(self) -> bool:
+        """Whether it schedules a pass differently if that has to wait beside others."""
+        return False
+
     def prepare(self, workload: Workload) -> None:
         """Get ready for a forward pass that has no schedule yet."""
 

@@ -192,6 +192,9 @@ class MemoryAware(Strategy):
         named = self.budget is not None and not isinstance(self.budget, str)
         return to_bytes(cast(int | Share, self.budget), backend.total_memory) if named else None
 
+    def minds_other_passes(self) -> bool:
+        return self.budget == "low"
+
     def prepare(self, workload: Workload) -> None:
         workload.backend.expect_crowding(None)
         if not (self.ratio or isinstance(self.budget, str)):
