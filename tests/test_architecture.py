@@ -210,6 +210,7 @@ def test_one_warning_does_not_hide_another():
     with pytest.warns(CheckpointWarning) as warned, torch.autograd.graph.save_on_cpu():
         for rows in (2, 3):
             model(torch.randn(rows, 4))
+    assert [each.category for each in warned] == [fastai_ckpt.RoundingWarning, CheckpointWarning]
     assert [str(each.message)[:23] for each in warned] == [
         "Other saved-tensor hook",
         "num_segments=1 saves no",

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+import warnings
 from functools import partial
 from pathlib import Path
 
@@ -23,6 +24,7 @@ from fastai_ckpt import (
     CheckpointWarning,
     GradientCheckpointCallback,
     MemoryAware,
+    Uniform,
 )
 from fastai_ckpt.checkpointer import admission
 from tests.helpers import (
@@ -34,6 +36,7 @@ from tests.helpers import (
     loss_of,
     mlp,
     nbytes,
+    replaying,
     snapshot,
     step_peak,
 )
@@ -280,3 +283,30 @@ def test_validation_over_the_budget_warns():
     learn.dls.valid = image_loaders(count=64, bs=64).valid
     with pytest.warns(CheckpointWarning, match="Validation needed more"):
         learn.fit(1)
+
+
+def test_a_model_with_nothing_to_save_is_told_what_takes_its_memory():
+    with CheckpointManager(model := torch.nn.Linear(512, 512)):
+        words = "nothing to save.* optimizer state and the batch take .* Freeze layers"
+        with pytest.warns(CheckpointWarning, match=words):
+            model(torch.randn(2, 512))
+
+
+def test_the_plot_of_a_fit_has_plain_trainings_line():
+    learn = image_learner(callback := GradientCheckpointCallback(Uniform(2)))
+    learn.fit(1)
+    (line,) = [each for each in callback.plot().lines if "plain training" in each.get_label()]
+    assert line.get_ydata()[0] == callback.plan.plain_peak_bytes > callback.plan.peak_bytes
+
+
+def test_the_guard_stops_replaying_for_an_aim_that_it_cannot_keep():
+    def forward(self, x, depth):
+        for block in self.net[:depth]:
+            x = block(x)
+        return x
+
+    model = CheckpointModule(Lambda(forward, net=mlp(40, 64)), "min")
+    loss_of(model(x := torch.randn(512, 64), 3)).backward()
+    with replaying() as replays, warnings.catch_warnings(action="ignore"):
+        loss_of(model(x, 40)).backward()
+    assert len(replays) <= 4 * 3 * 40  # three operators in each block

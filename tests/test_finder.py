@@ -18,7 +18,9 @@ from torch import nn
 
 from fastai_ckpt import GradientCheckpointCallback, MemoryAware
 from fastai_ckpt.backends.registry import HOST
+from fastai_ckpt.integrations.fastai import finder
 from fastai_ckpt.measure import probe
+from fastai_ckpt.planning import progress
 from fastai_ckpt.planning.forecast import Forecast
 from fastai_ckpt.planning.memory import StaticMemory
 from fastai_ckpt.planning.progress import Progress
@@ -165,3 +167,12 @@ def test_it_counts_the_callbacks_that_it_is_given_and_takes_them_off_again():
     learn = image_learner(make=partial(convnet, 2))
     reports = [learn.memory_find("9MB", show_plot=False, cbs=cbs) for cbs in (Teacher(), None)]
     assert reports[0].table.peak_bytes[0] - reports[1].table.peak_bytes[0] >= 1e6
+
+
+def test_it_shows_one_bar_that_only_goes_forward(monkeypatch, capsys):
+    shown, bar = [], finder.progress_bar
+    monkeypatch.setattr(bar, "on_update", lambda self, done, *_: shown.append((id(self), done)))
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    image_learner(make=lambda: convnet(2)).memory_find("1MB", show_plot=False)
+    assert len(dict(shown)) == 1 and shown == sorted(shown) and shown[-1][1] > 0
+    assert "is planning" not in capsys.readouterr().err

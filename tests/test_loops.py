@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import pkgutil
+import warnings
 from pathlib import Path
 
 import lightning
@@ -87,7 +88,7 @@ def test_trainer_logs_memory_and_ours_acts_in_place_of_the_models_switch():
     both = trainer(
         "both", callback := GradientCheckpointCallback("low"), gradient_checkpointing=True
     )
-    with pytest.warns(CheckpointWarning, match="fastai_ckpt acts in its place"):
+    with warnings.catch_warnings(action="error", category=CheckpointWarning):
         assert_identical(trained(both), weights)
     assert len(logged(both, "peak_mem")) == 4 and len(callback.history) == 8
     assert max(logged(both, "peak_mem")) < 0.6 * max(logged(off, "peak_mem"))
@@ -245,7 +246,7 @@ def peak_and_weights(*callbacks, **options):
 def test_every_pass_of_a_trainers_step_is_covered(kind):
     plain, weights = peak_and_weights(kind=kind)
     switch, _ = peak_and_weights(kind=kind, gradient_checkpointing=True)
-    with replaying(), pytest.warns(CheckpointWarning, match="acts in its place"):
+    with replaying():
         peak, ours = peak_and_weights(
             GradientCheckpointCallback("low"), kind=kind, gradient_checkpointing=True
         )

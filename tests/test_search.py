@@ -8,8 +8,10 @@ from hypothesis import strategies as st
 
 from fastai_ckpt.engine.schedule import Fate
 from fastai_ckpt.planning import progress
+from fastai_ckpt.planning.cost_model import Activation, CostModel, Moment, Recipe
 from fastai_ckpt.planning.progress import Progress
 from fastai_ckpt.planning.search import fastest, leanest
+from fastai_ckpt.planning.segments import by_narrows
 from fastai_ckpt.planning.simulate import Simulation
 from tests.traces import made_up
 
@@ -76,3 +78,22 @@ def test_long_planning_shows_progress(monkeypatch, capsys):
     monkeypatch.setattr(progress, "PATIENCE", 0)
     fastest(costs, 3000, Progress())
     assert "planning" in capsys.readouterr().err
+
+
+@given(st.integers(4, 60), st.integers(1, 5), st.integers(0, 99))
+def test_cuts_at_narrow_places_keep_only_what_is_narrow(stretches, length, number):
+    rng, count = random.Random(number), stretches * (length + 1)
+    sizes = [rng.randint(500, 1000) if (n + 1) % (length + 1) else 1 for n in range(count)]
+    costs = CostModel(
+        [
+            Activation(size, n, min(n + 1, count - 1), [2 * count - n])
+            for n, size in enumerate(sizes)
+        ],
+        [Recipe([n], [n - 1] * (n > 0), seconds=1) for n in range(count)],
+        [Moment(node_end=at) for at in range(2 * count + 1)],
+        turn=count,
+    )
+    plans = list(by_narrows(costs))
+    assert min(plan.peak for plan in plans) < 0.8 * Simulation(costs).peak
+    if stretches >= 6:  # so that a third of them has room for any one
+        assert all(sizes[n] == 1 for n, fate in enumerate(plans[0].fates) if fate is Fate.KEEP)
