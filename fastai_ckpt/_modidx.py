@@ -2393,6 +2393,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                             'fastai_ckpt/strategies/base.py'),
                                              'fastai_ckpt.strategies.base.Strategy.budget_on': ( 'source/08_strategies/base.html#strategy.budget_on',
                                                                                                  'fastai_ckpt/strategies/base.py'),
+                                             'fastai_ckpt.strategies.base.Strategy.explaining': ( 'source/08_strategies/base.html#strategy.explaining',
+                                                                                                  'fastai_ckpt/strategies/base.py'),
                                              'fastai_ckpt.strategies.base.Strategy.keeps': ( 'source/08_strategies/base.html#strategy.keeps',
                                                                                              'fastai_ckpt/strategies/base.py'),
                                              'fastai_ckpt.strategies.base.Strategy.minds_other_passes': ( 'source/08_strategies/base.html#strategy.minds_other_passes',

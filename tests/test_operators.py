@@ -116,6 +116,7 @@ def samples(device):
                     info.supports_autograd
                     and dtype is torch.float32
                     and torch.is_tensor(sample.input)
+                    and not stand_in  # where some of plain PyTorch's crash
                 ):
                     yield f"{info.name} backward", with_gradients(info.op), operands
                 if info.inplace_variant and not sample.broadcasts_input:

@@ -34,7 +34,6 @@ from ..engine.tape import Tape
 from ..engine.undo import UndoLog
 from ..engine.writes import copy_held_snapshots
 from ..errors import CheckpointError, RoundingWarning
-from ..measure.full_device import explained
 from ..measure.workload import Workload
 from .cache import PlanKey
 from .hooks import Hooks
@@ -135,7 +134,7 @@ class ForwardPass:
                 raise
 
         whole = partial(within, self._start, attempt, self._end)
-        return explained(self.workload, whole) if self.scheduler.strategy.plans else whole()
+        return self.scheduler.strategy.explaining(self.workload, whole)
 
     def _start(self) -> None:
         this_thread.running = self

@@ -22,7 +22,6 @@ from ..checkpointer.core import Checkpointer, validating
 from ..checkpointer.step import TrainingStep, this_thread, within
 from ..compat.modules import all_modules, any_compiled, buffers_of, parameters_of
 from ..compat.tensors import held_tensors
-from ..measure.full_device import explained
 from ..measure.workload import Loop, Workload, held_by
 from ..report.history import History
 from ..report.plan import Plan
@@ -123,8 +122,8 @@ class LoopCallback:
         workload = Workload(all_modules(model), held_tensors(batch), self._loop)
         meter = self._meter if self.log_memory else Meter()
         step = TrainingStep(replaying=self._on, governing=True)
-        if self._on and self.strategy.plans:
-            train = functools.partial(explained, workload, train)
+        if self._on:
+            train = functools.partial(self.strategy.explaining, workload, train)
         with self._history.batch(workload.backend, meter, workload.inputs, place, 0, self._on):
             return within(step.start, train, step.stop)
 

@@ -69,8 +69,11 @@ def _let_go(error: BaseException) -> None:
 
 
 # %% ../../nbs/source/07_measure/08_full_device.ipynb #9f86cefb
-def explained(workload: Workload, work: Callable[[], _T]) -> _T:
-    """Call `work`. If it runs out of memory, say what is too large; and leave no tensor behind."""
+def explained(workload: Workload, work: Callable[[], _T], has_budget: bool = False) -> _T:
+    """Call `work`. If it runs out of memory, say what is too large; and leave no tensor behind.
+
+    If it `has_budget`, fitting the device wasn't our job, and gradients stay as in plain training.
+    """
     with no_torch_function():
         fresh = [weight for weight in workload.parameters if weight.is_leaf and weight.grad is None]
     try:
@@ -79,7 +82,7 @@ def explained(workload: Workload, work: Callable[[], _T]) -> _T:
         if not (isinstance(caught, BudgetError) or workload.backend.is_out_of_memory(caught)):
             raise
         _let_go(error := caught)
-    for weight in fresh:
+    for weight in fresh if isinstance(error, BudgetError) or not has_budget else ():
         weight.grad = None
     if isinstance(error, BudgetError):
         raise error

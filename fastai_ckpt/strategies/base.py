@@ -7,18 +7,21 @@ __all__ = ["Strategy", "check_strategy"]
 
 # %% ../../nbs/source/08_strategies/00_base.ipynb #07c123a3
 from collections import Counter
-from typing import ClassVar
+from collections.abc import Callable
+from typing import ClassVar, TypeVar
 
 from ..backends.base import Backend
 from ..blocks.structure import Block, Structure
 from ..engine.recording import Recording
 from ..engine.schedule import RECOMPUTE_ONCE, Prediction, Schedule
 from ..engine.storages import STILL_HELD
+from ..measure.full_device import explained
 from ..measure.tally import count_activations
 from ..measure.workload import Workload
 from ..planning.simulate import Simulation
 
 # %% ../../nbs/source/08_strategies/00_base.ipynb #5f644f9e
+_T = TypeVar("_T")
 _WORTHWHILE = 0.1  # of the activations
 
 
@@ -77,6 +80,13 @@ class Strategy:
     def budget_on(self, backend: Backend) -> int | None:
         """The budget that the user has named, in bytes, if there is one."""
         return None
+
+    def explaining(self, workload: Workload, work: Callable[[], _T]) -> _T:
+        """Call `work`. A strategy that plans says what is too large if that runs out of memory."""
+        if not self.plans:
+            return work()
+        named = workload.backend.supported and self.budget_on(workload.backend) is not None
+        return explained(workload, work, named)
 
     def minds_other_passes(self) -> bool:
         """Whether it schedules a pass differently if that has to wait beside others."""

@@ -13,7 +13,7 @@ from typing import Any
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastai.torch_core import apply
-from torch import Tensor
+from torch import OutOfMemoryError, Tensor
 
 from ...backends.autocast import Autocast
 from ...backends.base import Backend
@@ -79,7 +79,7 @@ def _with_events(
             _release_graph(learn)
             if isinstance(error, BudgetError):  # a prediction alone may be large
                 learn._end_cleanup()
-        elif isinstance(error, CheckpointError):
+        elif isinstance(error, CheckpointError) and not isinstance(error, OutOfMemoryError):
             learn.opt.zero_grad()  # or the next fit would step with half of a refused batch
         raise
 
