@@ -226,7 +226,7 @@ def _of_aten(func: Any, name: str, writes: tuple[tuple[int, str], ...], makes: b
         reads_flags=stem == "gelu" or not (pointwise or name in _FLAGLESS),
         packs=name in _PACKING,
         statistics=_RUNNING_STATISTICS.get(name, ()),
-        common=pointwise or torch.Tag.core in tags or name == "native_batch_norm",
+        common=pointwise or torch.Tag.core in tags or name.endswith("_batch_norm"),
         first_only=bool(FIRST_ONLY.fullmatch(name)),
         workspace=_WORKSPACES.get(name),
         heavy=bool(HEAVY.fullmatch(name)),

@@ -38,7 +38,7 @@ def plot_history(
             budget, color="firebrick", linestyle="--", label=f"budget ({format_size(budget)})"
         )
     if plain is not None:
-        label = f"plain training, predicted ({format_size(plain)})"
+        label = f"plain training, predicted for the last batches ({format_size(plain)})"
         ax.axhline(plain, color="black", linestyle=":", label=label)
     off, label = history.training & ~history.checkpointing, "checkpointing off"
     for is_off, group in itertools.groupby(history.index, off.__getitem__):
@@ -48,7 +48,7 @@ def plot_history(
                 batches[0] - 0.5, batches[-1] + 0.5, color="grey", alpha=0.2, lw=0, label=label
             )
             label = "_listed already"
-    ax.set(xlabel="batch", ylabel="all tensor memory, with weights and optimizer")
+    ax.set(xlabel="batch", ylabel="memory, with weights and optimizer state")
     ax.set_ylim(0, ax.get_ylim()[1] * 1.05)
     ax.yaxis.set_major_formatter(EngFormatter("B"))
     ax.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -76,7 +76,7 @@ def plot_step(timeline: Timeline, budget: int | None, ax: Axes | None = None) ->
     names = [".".join(blocks[at].split(".")[-2:]) for at in ticks]
     ax.set_xticks(ticks, names, rotation=90, fontsize="x-small")
     ax.set(xlabel="blocks: the forward pass, then the backward pass", xlim=(0, len(moments) - 1))
-    ax.set(ylabel="predicted memory, with weights and optimizer", ylim=(0, None))
+    ax.set(ylabel="predicted memory,\nwith weights and optimizer state", ylim=(0, None))
     ax.yaxis.set_major_formatter(EngFormatter("B"))
     ax.legend(loc="upper right", fontsize="small")
     return ax
