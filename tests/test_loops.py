@@ -254,6 +254,14 @@ def test_every_pass_of_a_trainers_step_is_covered(kind):
     assert peak < 1.2 * switch < 0.7 * plain
 
 
+def test_the_bare_callback_needs_no_more_than_a_switch_that_is_on():
+    switch, weights = peak_and_weights(gradient_checkpointing=True)
+    with replaying():
+        peak, ours = peak_and_weights(GradientCheckpointCallback(), gradient_checkpointing=True)
+    assert_identical(ours, weights)
+    assert peak <= switch
+
+
 def offloading(model):
     def offloaded(function, *args):
         with torch.autograd.graph.save_on_cpu():

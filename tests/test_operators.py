@@ -25,8 +25,11 @@ from fastai_ckpt.engine.schedule import Schedule
 from fastai_ckpt.engine.tape import Tape
 from tests.helpers import Lambda, assert_identical
 
-NEED_LIBRARIES = (
+# The stand-in for a GPU lacks the libraries of the first row. For the second it leaves some memory
+# unwritten, or fails, without us too.
+BEYOND_THE_STAND_IN = (
     "linalg.(?!vector_norm)|fft|stft|^mode|chol|^lu|qr|svd|pca|inv|logdet|solve|sparse|matrix_exp"
+    "|native_batch_norm|mvlgamma|ldexp|segment_reduce"
 )
 UNDEFINED = ("empty", "resize", "as_strided", "unpool", "linalg.lstsq", "jiterator", "_to_sparse")
 
@@ -97,9 +100,8 @@ def samples(device):
     for info in op_db:
         supported = info.supported_dtypes(device)
         dtypes = [dtype for dtype in (torch.float32, torch.bfloat16) if dtype in supported]
-        # The stand-in for a GPU has no solvers, FFTs or sparse kernels.
         stand_in = device == "cuda" and "stand-in" in torch.cuda.get_device_name()
-        if (stand_in and re.search(NEED_LIBRARIES, info.name)) or any(
+        if (stand_in and re.search(BEYOND_THE_STAND_IN, info.name)) or any(
             word in info.name for word in UNDEFINED
         ):
             continue
@@ -189,7 +191,7 @@ def replay_all(cases, monkeypatch):
             wrong.add(f"{name}: {str(error)[:100]}")
         finally:
             fill_new_memory(0)
-    assert not wrong
+    assert not wrong, sorted(wrong)
     return replayed
 
 

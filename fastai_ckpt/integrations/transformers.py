@@ -16,11 +16,14 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
+from ..checkpointer.core import Checkpointer
 from ..checkpointer.step import this_thread
+from ..compat.modules import all_modules
 from ..errors import CheckpointError
+from ..strategies.memory_aware import BestEffort, MemoryAware
 from .extra_passes import ExtraPasses
 from .loop import LoopCallback, wrap_method
-from .own_switch import OwnSwitch
+from .own_switch import OwnSwitch, switched_on
 
 # %% ../../nbs/source/14_integrations/transformers.ipynb #ef7cb7b7
 _SMALLER = "Lower per_device_eval_batch_size, or set eval_accumulation_steps."
@@ -53,6 +56,10 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, stack, self._switch = _calling_trainer(), self._begin_fit(), OwnSwitch()
+        if isinstance(self.strategy, BestEffort) and switched_on(all_modules(trainer.model)):
+            # Half of a plain step would be more than the user had.
+            self.strategy = MemoryAware("low", exact=self.strategy.exact)
+            self._checkpointer = Checkpointer(self.strategy)
         wrap_method(trainer, "training_step", functools.partial(self._step, trainer), stack)
         wrap_method(trainer, "evaluate", functools.partial(self._evaluate, trainer), stack)
         wrap_method(trainer, "log", self._log, stack)
