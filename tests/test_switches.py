@@ -112,6 +112,9 @@ def two_steps(make, how):
     elif how == "low":
         whole = CheckpointModule(whole, strategy=MemoryAware("low"))
     whole().backward()
+    if how == "plain":
+        whole().backward()
+        return snapshot(model), None
     adding = peak_bytes(lambda: whole().backward())
     state = snapshot(model)
     model.zero_grad()

@@ -170,12 +170,13 @@ class _Call:
         ops, vetting = tape.cursor.ops, vetting_of(self.name)
         with no_torch_function():
             watch = tape.cursor.checking or not vetting.knows(self.args)
-            before, backend = _fingerprints(self.args * watch), backend_of_call(self.args, {})
+            watched = self.args if watch else ()
+            before, backend = _fingerprints(watched), backend_of_call(self.args, {})
         first_op, writes, start = len(ops), tape.outside_writes, time.perf_counter()
         outputs, repeatable = vetting.run(call, self.args, backend, watch)
         self.seconds = time.perf_counter() - start
         with no_torch_function():
-            after = _fingerprints(self.args * watch)
+            after = _fingerprints(watched)
         dirty = set(map(id, self.tensors("dirty_tensors")))
         _written[self.name].update(at for at, item in enumerate(self.args) if id(item) in dirty)
         _written[self.name].update(at for at in after if differ(before[at], after[at]))
