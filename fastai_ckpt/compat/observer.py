@@ -82,10 +82,11 @@ def _hide_node(gradients: Any) -> None:
 
 
 # %% ../../nbs/source/02_compat/08_observer.ipynb #bcb288b1
-def _run_with_hidden_node(func: Any, below: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
+def _run_with_hidden_node(original: Any, below: Any, keys: Any, *args: Any, **kwargs: Any) -> Any:
     """Its backward pass may run inside the forward pass, where our modes are still active."""
     with no_torch_function():
-        result = func.redispatch(keys & below, *args, **kwargs)
+        # Older PyTorch fails if a mode is reached without the original kernel of this key.
+        result = original.call_boxed(keys, *args, **kwargs)
         if (node := tensors_in(result)[0].grad_fn) is not None:
             node.register_prehook(_hide_node)
     return result
@@ -123,11 +124,11 @@ def _register_kernels() -> torch.library.Library:
         "cross_entropy_loss": _cross_entropy,
         _SWAP: _before_swap,
     }
-    for names, run in (
-        (_MODE_SENSITIVE, _run_unobserved),
-        (_SENSITIVE_IN_BACKWARD, _run_with_hidden_node),
-    ):
-        kernels |= {name: functools.partial(run, _overload(name)) for name in names.split()}
+    for name in _MODE_SENSITIVE.split():
+        kernels[name] = functools.partial(_run_unobserved, _overload(name))
+    for name in _SENSITIVE_IN_BACKWARD.split():
+        original = torch.library.get_kernel(_overload(name), key)
+        kernels[name] = functools.partial(_run_with_hidden_node, original)
     for name, kernel in kernels.items():
         library.impl(name, functools.partial(kernel, below), key, with_keyset=True)
     return library
