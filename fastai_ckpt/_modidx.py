@@ -1981,6 +1981,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'fastai_ckpt/measure/tracing.py'),
                                              'fastai_ckpt.measure.tracing._add_survivor': ( 'source/07_measure/tracing.html#_add_survivor',
                                                                                             'fastai_ckpt/measure/tracing.py'),
+                                             'fastai_ckpt.measure.tracing._fingerprints': ( 'source/07_measure/tracing.html#_fingerprints',
+                                                                                            'fastai_ckpt/measure/tracing.py'),
                                              'fastai_ckpt.measure.tracing._is_sketched': ( 'source/07_measure/tracing.html#_is_sketched',
                                                                                            'fastai_ckpt/measure/tracing.py'),
                                              'fastai_ckpt.measure.tracing._needs_two_samples': ( 'source/07_measure/tracing.html#_needs_two_samples',

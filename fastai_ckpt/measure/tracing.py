@@ -8,6 +8,7 @@ __all__ = ["costs_of"]
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #04287064
 import bisect
 import functools
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -26,6 +27,7 @@ from .rehearsal import Rehearsed, rehearse
 
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #c15a3b83
 _GENERATOR_STATES = 10_112  # bytes, for two
+_EARLY_REBUILDS = 32  # fingerprints that replays take on their way to other values
 _SCALARS = 64  # bytes, for the loss and its like
 
 
@@ -174,6 +176,20 @@ def _add_loans(
         costs.moments[start].overhead += 2 * nbytes
 
 
+# %% ../../nbs/source/07_measure/04_tracing.ipynb #7999aa57
+def _fingerprints(costs: CostModel) -> list[int]:
+    """Their bytes at each moment. A saved value may get one, and another whenever it is rebuilt."""
+    saved = [activation for activation in costs.activations if activation.saved_at]
+    sizes = [fingerprint_bytes(activation.nbytes) for activation in saved]
+    new = [0] * len(costs.moments)
+    new[0] = sum(sizes) + _EARLY_REBUILDS * max(sizes, default=0)
+    for activation, size in zip(saved, sizes, strict=True):
+        for at in activation.saved_at:
+            new[at] += size
+    new[-1] += sum(new)  # they are joined, to be compared
+    return list(itertools.accumulate(new))
+
+
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #1ae3deb5
 def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
     """How long the model's own code holds each value, and what we add to that."""
@@ -207,16 +223,11 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
             activation.held_until = last_read.get(value, value.born)
         else:
             activation.held_until = max(last_moment(value.origin), value.born)
-    # A saved value may get a fingerprint, and another whenever it is rebuilt; all are copied once.
-    fingerprints = sum(
-        fingerprint_bytes(activation.nbytes) * (2 + 2 * len(activation.saved_at))
-        for activation in costs.activations
-        if activation.saved_at
-    )
+    fingerprints = _fingerprints(costs)
     # The last step's survivors may live into this forward pass, and `catch_up` runs beside
     # this step's.
     for at, moment in enumerate(costs.moments):
-        moment.overhead += _SCALARS + fingerprints + recording.backward.weights.rescued_bytes
+        moment.overhead += _SCALARS + fingerprints[at] + recording.backward.weights.rescued_bytes
         moment.overhead += (costs.survivor_bytes + recording.undo_bytes) * (at < costs.turn)
 
 
