@@ -18,7 +18,7 @@ from torch import nn
 from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
-from fastai_ckpt import CheckpointError, CheckpointModule, CheckpointWarning, MemoryAware
+from fastai_ckpt import CheckpointError, CheckpointModule, CheckpointWarning, MemoryAware, Uniform
 from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
     Lambda,
@@ -535,3 +535,22 @@ def test_a_discarded_pass_holds_no_weight():
 def test_other_saved_tensor_hooks_get_a_warning():
     with pytest.warns(CheckpointWarning, match="save_on_cpu"), torch.autograd.graph.save_on_cpu():
         plain_step(CheckpointModule(net()))
+
+
+@pytest.mark.parametrize("view", [torch.t, lambda x: x.view(4, 4, 16)], ids=["t", "view"])
+def test_a_value_that_a_later_block_keeps_through_a_view_is_replayed_from_as_it_was(view):
+    def first(self, x):
+        hidden = self.layer(x)
+        return hidden, hidden.sin() * self.layer.weight
+
+    def forward(self, x):
+        hidden, product = self.blocks[0](x)
+        return self.blocks[1](view(hidden))[0].sum() + product
+
+    def make():
+        blocks = [Lambda(first, layer=nn.Linear(16, 16)), Lambda(lambda s, x: [s.layer(x)])]
+        blocks[1].layer = nn.Linear(16, 16)
+        return Lambda(forward, blocks=nn.ModuleList(blocks))
+
+    wrap = lambda model: CheckpointModule(model, Uniform(1))  # noqa: E731
+    assert_trains_alike(make, wrap, lambda model: loss_of(model(torch.randn(16, 16))))

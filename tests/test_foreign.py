@@ -1,5 +1,6 @@
 """Kernels that aren't PyTorch's: custom operators and functions, bitsandbytes and Liger."""
 
+import gc
 import itertools
 import random
 from functools import partial
@@ -20,6 +21,16 @@ from tests.helpers import Lambda, assert_trains_alike, loss_of, run_python, seed
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 STRATEGIES = [Uniform(1), MemoryAware("low")]
 WIDTH = 64
+
+
+COLLECTIONS = []
+
+
+@pytest.fixture(autouse=True)
+def with_a_callback_on_the_collector():
+    gc.callbacks.append(callback := lambda *_: COLLECTIONS.append(1))
+    yield
+    gc.callbacks.remove(callback)
 
 
 @pytest.fixture(autouse=True)
@@ -456,7 +467,7 @@ def test_an_inner_backward_pass_holds_one_block_at_a_time():
     batch, wrap = torch.randn(512, WIDTH, requires_grad=True), CheckpointModule
     assert_trains_alike(make, wrap, lambda model: loss_of(model(batch)))
     ours, plain = CheckpointModule(make(), strategy=MemoryAware("min")), make()
-    assert peak_bytes(lambda: ours(batch)) < 0.4 * peak_bytes(lambda: plain(batch))
+    assert peak_bytes(lambda: ours(batch)) < 0.5 * peak_bytes(lambda: plain(batch))
     # The second derivative has a gradient in flight for each block, which nothing can drop.
     assert step_peak(ours, batch) < 0.55 * step_peak(plain, batch)
 

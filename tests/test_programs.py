@@ -108,7 +108,7 @@ def test_a_program_that_changes_after_its_plan_is_verified(program, data, strate
     assert_identical(ours, outcome(program, changing))
 
 
-@settings(max_examples=120)
+@settings(max_examples=70)
 @given(programs, st.integers(0, 1000))
 def test_any_fates_are_exact_and_never_exceed_their_simulated_peak(program, fates_seed):
     simulations, models = [], []

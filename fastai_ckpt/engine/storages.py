@@ -80,23 +80,23 @@ class Storages:
 
     def lend(self, value: Value, tensor: Tensor) -> None:
         """Note that `value`, whose storage has died, has been rebuilt in that of `tensor`."""
-        storage = tensor.untyped_storage()
-        origin = weakref.ref(storage, self.freed.append)
+        origin = weakref.ref(storage := tensor.untyped_storage(), self.freed.append)
         self.loans.append(Loan(value, len(self._cursor.ops), value.origin, origin))
         self._current[id(storage)], value.origin = value, origin
 
     def value_of(self, tensor: Tensor) -> Value:
         """The value that `tensor` holds now; a new external one if its storage is unknown."""
         if (value := self.find(tensor)) is None:
-            value = self.add(tensor)
-            value.external = True
+            (value := self.add(tensor)).external = True
         return value
 
     def keep(self, value: Value, tensor: Tensor, reason: str = CHECKPOINT) -> None:
         """Keep `value`, which `tensor` holds, whatever a schedule says."""
         if value.recipe is not None:
             value.recipe, value.reason = None, reason
-        if value.store.tensor is None:
+        if value.store.tensor is None and value.readers and not value.external:
+            value.hold(tensor)  # earlier recipes read it with the layout that it has
+        elif value.store.tensor is None:
             layout, small = layout_of(tensor), value.external and value.nbytes <= _SMALL
             copied = small and not is_weight(tensor) and value not in self.inputs
             value.layout = self._layouts.setdefault(layout, layout)
@@ -105,8 +105,8 @@ class Storages:
     def keep_inputs(self, tensors: Iterable[Tensor]) -> None:
         """Note the inputs of the forward pass."""
         for tensor in tensors:
-            self.inputs.append(self.value_of(tensor))
-            self.keep(self.inputs[-1], tensor)
+            self.inputs.append(value := self.value_of(tensor))
+            self.keep(value, tensor)
 
     def use(self, value: Value, tensor: Tensor) -> Layout:
         """Make sure that `value` can be had in the backward pass. Return how `tensor` reads it."""
@@ -132,6 +132,6 @@ class Storages:
 
     def clear(self) -> None:
         """Forget every value."""
-        tables = self.values, self.inputs, self.overwritten, self.loans, self.replaced
-        for table in (*tables, self._current):
+        for table in (self.values, self.inputs, self.overwritten, self.loans, self.replaced):
             table.clear()
+        self._current.clear()

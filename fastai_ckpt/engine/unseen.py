@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ..backends.registry import is_plain
+from ..compat.autograd import outside_custom_function
 from ..compat.tensors import tensors_in
 from .fingerprints import Pair, differ, fingerprint
 from .layouts import on_storage
@@ -59,7 +60,7 @@ class UnseenWrites:
     """Finds and follows the unseen writes of one tape, and takes the last look at what it drops."""
 
     def __init__(self, tape: Tape, known: KnownWrites) -> None:
-        self._tape, self._known = tape, known
+        self._tape, self._known, self._collected_in = tape, known, 0
         self._due: dict[int, list[Value]] = defaultdict(list)  # by the op after their write
         self._written: list[tuple[Value, torch.UntypedStorage]] = []
 
@@ -94,7 +95,9 @@ class UnseenWrites:
             for tensor in filter(is_plain, tensors_in((*args, *kwargs.values()))):
                 if value := tape.storages.find(tensor):
                     self._look_at(value, tensor.untyped_storage())
-        if len(tape.cursor.ops) == tape.cursor.block_start + 1:
+        # What the collector calls would pass for a side effect of a custom function.
+        if self._collected_in != tape.cursor.block_start and outside_custom_function():
+            self._collected_in = tape.cursor.block_start
             _collect_garbage(tape, self._known)
         if tape.drops and not tape.cursor.any_side_stream():
             tape.drops.release(self._last_look)

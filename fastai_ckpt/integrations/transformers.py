@@ -20,7 +20,6 @@ from ..checkpointer.core import Checkpointer
 from ..checkpointer.step import this_thread
 from ..compat.modules import all_modules
 from ..errors import CheckpointError
-from ..strategies.memory_aware import BestEffort, MemoryAware
 from .extra_passes import ExtraPasses
 from .loop import LoopCallback, wrap_method
 from .own_switch import OwnSwitch, switched_on
@@ -56,10 +55,9 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, stack, self._switch = _calling_trainer(), self._begin_fit(), OwnSwitch()
-        if isinstance(self.strategy, BestEffort) and switched_on(all_modules(trainer.model)):
-            # Half of a plain step would be more than the user had.
-            self.strategy = MemoryAware("low", exact=self.strategy.exact)
-            self._checkpointer = Checkpointer(self.strategy)
+        other = self.strategy.in_place_of_switch()
+        if other is not self.strategy and switched_on(all_modules(trainer.model)):
+            self.strategy, self._checkpointer = other, Checkpointer(other)
         wrap_method(trainer, "training_step", functools.partial(self._step, trainer), stack)
         wrap_method(trainer, "evaluate", functools.partial(self._evaluate, trainer), stack)
         wrap_method(trainer, "log", self._log, stack)

@@ -88,6 +88,10 @@ class Strategy:
         named = workload.backend.supported and self.budget_on(workload.backend) is not None
         return explained(workload, work, named)
 
+    def in_place_of_switch(self) -> "Strategy":
+        """The strategy to use where it takes the place of a model's own checkpointing."""
+        return self
+
     def minds_other_passes(self) -> bool:
         """Whether it schedules a pass differently if that has to wait beside others."""
         return False

@@ -271,6 +271,9 @@ class BestEffort(MemoryAware):
     def __init__(self, exact: bool = True) -> None:
         super().__init__(ratio=0.5, exact=exact)
 
+    def in_place_of_switch(self) -> Strategy:
+        return MemoryAware("low", exact=self.exact)  # half would be more than the user had
+
     def limit(self, forecast: Forecast, budget: int | None) -> Limit:
         return replace(super().limit(forecast, budget), name="half the memory", strict=False)
 
