@@ -3,6 +3,7 @@
 import inspect
 import pickle
 import pkgutil
+import random
 import warnings
 from pathlib import Path
 
@@ -218,10 +219,11 @@ class CallsAPart(Trainer):
 
 
 class Unreplayable(torch.autograd.Function):
-    """Stands for a 4-bit layer, whose kernel writes by pointer."""
+    """Stands for a kernel that writes by pointer, and draws its seed from Python."""
 
     @staticmethod
     def forward(ctx, x):
+        random.random()
         return torch.empty_like(x).copy_(x)
 
     @staticmethod
