@@ -486,3 +486,14 @@ def test_the_casts_that_autocast_holds_are_not_kept_for_the_backward_pass(strate
     # For so small a batch the cache is the peak, and a plan has no reason to drop them.
     assert model.plan.table.kept_bytes.sum() < 0.1 * casts or strategy.plans
     assert "still holds" not in repr(model.plan)
+
+
+def test_a_ratio_holds_when_autocast_outlasts_the_backward_pass():
+    def peak(model):
+        with torch.autocast("cpu", torch.bfloat16):
+            loss_of(model(batch)).backward()
+            torch.clear_autocast_cache()
+            return peak_bytes(lambda: loss_of(model(batch)).backward())
+
+    make, batch = partial(blocks, F.gelu), torch.randn(256, WIDTH)
+    assert peak(CheckpointModule(make(), ratio=0.7)) <= 0.7 * peak(make())

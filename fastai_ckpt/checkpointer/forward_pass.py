@@ -156,7 +156,7 @@ class ForwardPass:
         self._hooks.stop()
         this_thread.running = None
         with no_torch_function():
-            return close(self.tape, roots_of(outputs))
+            return close(self.tape, roots_of(outputs), self.scheduler.strategy.names_figure())
 
     def finish(self, outputs: object) -> None:
         """Stop recording, plan if there is no plan yet, and drop what the plan drops."""

@@ -100,10 +100,10 @@ def _cached_casts(values: Sequence[Value]) -> set[Value]:
 
 
 # %% ../../nbs/source/04_engine/31_recording.ipynb #0c104d41
-def close(tape: Tape, outputs: Sequence[Tensor] = ()) -> Recording:
-    """Take stock at the end of the forward pass."""
+def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) -> Recording:
+    """Take stock at the end of the forward pass. If `cautious`, autocast may outlast the step."""
     cursor, storages, saves = tape.cursor, tape.storages, tape.saves.alive()
-    casts = _cached_casts(storages.values)
+    casts = set() if cautious else _cached_casts(storages.values)
     for save in saves:
         save.watch()
         if save.value not in casts:

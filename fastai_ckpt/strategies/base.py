@@ -92,6 +92,10 @@ class Strategy:
         """The strategy to use where it takes the place of a model's own checkpointing."""
         return self
 
+    def names_figure(self) -> bool:
+        """Whether it has a size or a share to keep, and so must allow for the worst."""
+        return False
+
     def minds_other_passes(self) -> bool:
         """Whether it schedules a pass differently if that has to wait beside others."""
         return False

@@ -192,6 +192,9 @@ class MemoryAware(Strategy):
         named = self.budget is not None and not isinstance(self.budget, str)
         return to_bytes(cast(int | Share, self.budget), backend.total_memory) if named else None
 
+    def names_figure(self) -> bool:
+        return not isinstance(self.budget, str)
+
     def minds_other_passes(self) -> bool:
         return self.budget == "low"
 
