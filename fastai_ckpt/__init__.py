@@ -7,9 +7,8 @@ import importlib
 from typing import TYPE_CHECKING
 
 from .aliases import register_aliases
-from .engine.replayable import never_replay
+from .engine.operators.replayable import never_replay
 from .errors import BudgetError, CheckpointError, CheckpointWarning, RoundingWarning
-from .integrations.fastai import callback as callback
 from .integrations.fastai import finder as _finder  # noqa: F401  (it adds Learner.memory_find)
 from .integrations.fastai.callback import GradientCheckpointCallback
 from .manager import CheckpointManager

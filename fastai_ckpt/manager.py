@@ -18,8 +18,8 @@ from .checkpointer.step import TrainingStep, this_thread
 from .checkpointer.support import check_supported
 from .compat.autograd import next_sequence_nr
 from .compat.modules import all_modules
-from .engine.recording import Recording
-from .engine.tape import Tape
+from .engine.record.recording import Recording
+from .engine.record.tape import Tape
 from .errors import CheckpointError
 from .module import CheckpointedForward
 from .report.plan import Plan

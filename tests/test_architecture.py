@@ -143,7 +143,7 @@ def test_importing_adds_memory_find_and_a_plain_learner_runs_none_of_our_code():
         for _ in range(2):
             assert our_calls(lambda: synth_learner().fit(1)) == 0
             assert checkpointed() == 10 and our_calls(checkpointed) > 0
-            importlib.reload(fastai_ckpt.callback)
+            importlib.reload(fastai_ckpt.integrations.fastai.callback)
             for name in ("learner", "export", "optimizers"):
                 importlib.reload(sys.modules[f"fastai_ckpt.integrations.fastai.{name}"])
         after = state()

@@ -20,7 +20,7 @@ from fastai_ckpt import (
     never_replay,
 )
 from fastai_ckpt.cli.main import main
-from fastai_ckpt.engine.replayable import barred
+from fastai_ckpt.engine.operators.replayable import barred
 from tests.helpers import Lambda, assert_identical, loss_of, mlp, run_python, seed, train
 from tests.learners import failing_at, image_learner
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from benchmarks.architectures import awd_lstm, qlora_llama
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import CheckpointError, CheckpointModule, MemoryAware, Uniform, never_replay
-from fastai_ckpt.engine.replayable import barred
+from fastai_ckpt.engine.operators.replayable import barred
 from tests.helpers import Lambda, assert_trains_alike, loss_of, run_python, seed, step_peak
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")

@@ -17,12 +17,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastai_ckpt import CheckpointModule
 from fastai_ckpt.engine.fingerprints import fingerprint
-from fastai_ckpt.engine.packing import BITS, INT16
-from fastai_ckpt.engine.recorder import Recorder
-from fastai_ckpt.engine.recording import close, seal
-from fastai_ckpt.engine.replay import rebuild
+from fastai_ckpt.engine.operators.packing import BITS, INT16
+from fastai_ckpt.engine.record.recorder import Recorder
+from fastai_ckpt.engine.record.recording import close, seal
+from fastai_ckpt.engine.record.tape import Tape
+from fastai_ckpt.engine.replay.rebuild import rebuild
 from fastai_ckpt.engine.schedule import Schedule
-from fastai_ckpt.engine.tape import Tape
 from tests.helpers import Lambda, assert_identical
 
 # The stand-in for a GPU lacks the libraries of the first row. For the second it leaves some memory

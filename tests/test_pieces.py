@@ -21,8 +21,8 @@ from fastai_ckpt import (
     Uniform,
 )
 from fastai_ckpt.backends.registry import HOST
-from fastai_ckpt.engine import cross_entropy
 from fastai_ckpt.engine.layouts import layout_of
+from fastai_ckpt.engine.pieces import cross_entropy
 from fastai_ckpt.engine.values import Blank
 from fastai_ckpt.measure import splitting
 from fastai_ckpt.measure.bench import Cost

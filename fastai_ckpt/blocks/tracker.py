@@ -20,7 +20,7 @@ from ..backends.registry import is_plain
 from ..compat.compiler import Intercept, compiled_call
 from ..compat.dispatch import no_torch_function
 from ..compat.tensors import tensor_leaves
-from ..engine.tape import Tape
+from ..engine.record.tape import Tape
 from .structure import Block, Numbering, Structure
 
 # %% ../../nbs/source/05_blocks/02_tracker.ipynb #ed9f65bf

@@ -21,12 +21,12 @@ from typing import Any
 from torch import nn
 
 from ..compat.tensors import bytes_of, held_tensors
-from ..engine.claims import Claim, waiting_for
-from ..engine.eviction import evict
-from ..engine.guard import gather, insist, look_at_device, make_room, plan_fits
+from ..engine.guard.claims import Claim, waiting_for
+from ..engine.guard.eviction import evict
+from ..engine.guard.room import gather, insist, look_at_device, make_room, plan_fits
 from ..engine.limit import ROOMY
-from ..engine.tape import Tape
-from ..engine.writes import Rescuer
+from ..engine.record.tape import Tape
+from ..engine.record.writes import Rescuer
 from ..measure.workload import Workload
 from .cache import Entry, PlanKey, upsets
 from .scheduler import Scheduler

@@ -16,10 +16,10 @@ import torch
 from ..backends.autocast import Autocast
 from ..backends.base import Backend
 from ..compat.dispatch import no_torch_function
-from ..engine.claims import Claim
 from ..engine.fingerprints import mismatches
-from ..engine.path import Path
-from ..engine.replayable import barred
+from ..engine.guard.claims import Claim
+from ..engine.operators.replayable import barred
+from ..engine.record.path import Path
 from ..engine.schedule import Schedule
 from ..measure.workload import Workload
 from ..report.plan import Plan

@@ -25,8 +25,8 @@ from ..compat.compiler import Intercept, compiler_budget, forget_compiled
 from ..compat.dispatch import no_autocast, no_torch_function
 from ..compat.modules import buffers_of
 from ..compat.tensors import bytes_of
-from ..engine.recording import Recording
-from ..engine.undo import UndoLog
+from ..engine.record.recording import Recording
+from ..engine.record.undo import UndoLog
 from ..errors import BudgetError, RoundingWarning
 from ..measure.tally import Tally
 from ..measure.workload import Workload

@@ -19,7 +19,7 @@ from ..compat.compiler import compiled_call, show_regions
 from ..compat.modules import all_modules, parameters_of
 from ..compat.private import check_torch
 from ..compat.tensors import held_tensors
-from ..engine.claims import waiting_for
+from ..engine.guard.claims import waiting_for
 from ..measure.workload import Loop, Workload
 from ..strategies.base import Strategy, check_strategy
 from .admission import beside_waiting

@@ -27,12 +27,12 @@ from ..compat.autograd import active_pack_hook, saved_hooks_allowed
 from ..compat.dispatch import no_torch_function
 from ..compat.tensors import bytes_of, held_tensors
 from ..compat.transforms import in_transform
-from ..engine.recorder import Recorder
-from ..engine.recording import Recording, close, drop_all, seal
+from ..engine.record.recorder import Recorder
+from ..engine.record.recording import Recording, close, drop_all, seal
+from ..engine.record.tape import Tape
+from ..engine.record.undo import UndoLog
+from ..engine.record.writes import copy_held_snapshots
 from ..engine.schedule import Schedule
-from ..engine.tape import Tape
-from ..engine.undo import UndoLog
-from ..engine.writes import copy_held_snapshots
 from ..errors import CheckpointError, RoundingWarning
 from ..measure.workload import Workload
 from .cache import PlanKey

@@ -17,12 +17,12 @@ from ..backends.ledger import Ledger
 from ..backends.registry import backend_for, is_plain
 from ..compat.dispatch import no_torch_function
 from ..compat.tensors import bytes_of
-from ..engine.claims import Claim
+from ..engine.guard.claims import Claim
 from ..engine.layouts import Layout
-from ..engine.pending import Backward
-from ..engine.recording import Recording
-from ..engine.replay import rebuild
-from ..engine.tape import Tape
+from ..engine.record.recording import Recording
+from ..engine.record.tape import Tape
+from ..engine.replay.pending import Backward
+from ..engine.replay.rebuild import rebuild
 from ..engine.values import Value
 from ..errors import BudgetError, CheckpointError
 from ..measure.tally import count_activations

@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 from ..blocks.tracker import BlockTracker
 from ..compat.transforms import before_transform
-from ..engine.lookout import Lookout
-from ..engine.recorder import Recorder
-from ..engine.tape import Tape
+from ..engine.record.lookout import Lookout
+from ..engine.record.recorder import Recorder
+from ..engine.record.tape import Tape
 
 
 # %% ../../nbs/source/10_checkpointer/04_hooks.ipynb #148e8b86

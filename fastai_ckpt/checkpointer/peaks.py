@@ -18,10 +18,10 @@ from torch import Tensor
 from ..backends.instruments import Meter
 from ..compat.autograd import after_backward, graph_task
 from ..compat.modules import buffers_of
-from ..engine.claims import Claim, allowance, waiting_for
 from ..engine.fingerprints import verify_now
+from ..engine.guard.claims import Claim, allowance, waiting_for
 from ..engine.limit import RECENT
-from ..engine.recording import Recording
+from ..engine.record.recording import Recording
 from ..errors import BudgetError
 from ..measure.workload import Workload
 from ..sizes import format_size

@@ -14,13 +14,13 @@ from collections.abc import Callable, Hashable
 from functools import partial
 
 from ..compat.autograd import next_sequence_nr
-from ..engine.claims import Claim
 from ..engine.fingerprints import mismatches
+from ..engine.guard.claims import Claim
 from ..engine.limit import RECENT
-from ..engine.operators import Operator
-from ..engine.recording import Recording, drop_all, follow
+from ..engine.operators.facts import Operator
+from ..engine.record.recording import Recording, drop_all, follow
+from ..engine.record.unseen import KnownWrites
 from ..engine.schedule import Schedule
-from ..engine.unseen import KnownWrites
 from ..errors import BudgetError, CheckpointWarning
 from ..measure.tally import Tally, cache_bytes, count_activations
 from ..measure.workload import Workload

@@ -19,7 +19,7 @@ from ..checkpointer.forward_pass import ForwardPass
 from ..compat.dispatch import no_torch_function
 from ..compat.modules import all_modules, any_compiled
 from ..compat.tensors import bytes_of, tensor_leaves
-from ..engine.storages import CHECKPOINT
+from ..engine.record.storages import CHECKPOINT
 from ..sizes import format_size
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #486058d5

@@ -12,8 +12,8 @@ from collections import defaultdict
 from torch.autograd.graph import get_gradient_edge
 
 from ..compat.autograd import gradient_slots, packed_by
-from ..engine.recording import Recording
-from ..engine.saves import unpack
+from ..engine.record.recording import Recording
+from ..engine.replay.saves import unpack
 from ..planning.cost_model import Moment
 from .bench import Cost
 from .nodes import Edge, node_order

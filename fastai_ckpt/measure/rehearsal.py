@@ -23,12 +23,12 @@ from fastai_ckpt.compat.autograd import (
 
 from ..backends.registry import is_plain
 from ..compat.tensors import base_of, bytes_of, is_weight, tensors_in
-from ..engine.convolution import BACKWARD
-from ..engine.cross_entropy import piece_bytes
-from ..engine.donation import ELEMENTWISE, elementwise_in_place
 from ..engine.layouts import Layout, fills_storage, layout_of
-from ..engine.recording import Recording
-from ..engine.saves import Save, standing_in, unpack
+from ..engine.pieces.convolution import BACKWARD
+from ..engine.pieces.cross_entropy import piece_bytes
+from ..engine.pieces.donation import ELEMENTWISE, elementwise_in_place
+from ..engine.record.recording import Recording
+from ..engine.replay.saves import Save, standing_in, unpack
 from ..engine.values import Blank
 from ..planning.cost_model import Moment, Split
 from ..planning.progress import Progress

@@ -13,10 +13,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fastai_ckpt.engine.pieces.convolution import (
+    Cuts,
+    batch_gradient,
+    circumstances,
+    weight_gradients,
+)
+
 from ..backends.registry import backend_for
-from ..engine.convolution import Cuts, batch_gradient, circumstances, weight_gradients
 from ..engine.fingerprints import fingerprint
-from ..engine.operators import Args
+from ..engine.operators.facts import Args
 from ..engine.values import Blank
 from ..planning.cost_model import Split
 from ..planning.progress import Progress

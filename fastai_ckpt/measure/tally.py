@@ -9,8 +9,8 @@ __all__ = ["Tally", "cache_bytes", "count_activations"]
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..engine.recording import Recording
-from ..engine.storages import CHECKPOINT
+from ..engine.record.recording import Recording
+from ..engine.record.storages import CHECKPOINT
 from ..engine.stores import RECOMPUTED
 from ..engine.values import Op, Value
 

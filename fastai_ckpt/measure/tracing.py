@@ -16,7 +16,7 @@ from collections.abc import Callable
 from ..backends.base import Backend
 from ..compat.tensors import bytes_of, is_shared
 from ..engine.fingerprints import fingerprint_bytes
-from ..engine.recording import Recording
+from ..engine.record.recording import Recording
 from ..engine.values import Op, Value
 from ..planning.cost_model import Activation, CostModel, Moment, Recipe
 from ..planning.progress import Progress

@@ -20,8 +20,8 @@ from ..backends.registry import backend_of
 from ..compat.dispatch import no_torch_function
 from ..compat.modules import buffers_of, in_data_parallel, parameters_of
 from ..compat.tensors import bytes_of, tensor_leaves
-from ..engine.pending import optimizers
-from ..engine.recording import Recording
+from ..engine.record.recording import Recording
+from ..engine.replay.pending import optimizers
 from ..planning.forecast import Forecast
 from ..planning.memory import OptimizerMemory, StaticMemory
 from ..planning.progress import Progress

@@ -12,9 +12,9 @@ from typing import ClassVar, TypeVar
 
 from ..backends.base import Backend
 from ..blocks.structure import Block, Structure
-from ..engine.recording import Recording
+from ..engine.record.recording import Recording
+from ..engine.record.storages import STILL_HELD
 from ..engine.schedule import RECOMPUTE_ONCE, Prediction, Schedule
-from ..engine.storages import STILL_HELD
 from ..measure.full_device import explained
 from ..measure.tally import count_activations
 from ..measure.workload import Workload

@@ -25,9 +25,9 @@ from fastai_ckpt.planning.limits import (
 
 from ..backends.base import Backend
 from ..compat.tensors import bytes_of
-from ..engine.claims import OF_FREE_MEMORY
+from ..engine.guard.claims import OF_FREE_MEMORY
 from ..engine.limit import ROOMY, Limit
-from ..engine.recording import Recording
+from ..engine.record.recording import Recording
 from ..engine.schedule import Schedule
 from ..measure.full_device import too_large
 from ..measure.workload import Workload

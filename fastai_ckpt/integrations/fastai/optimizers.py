@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from ...backends.registry import HOST, backend_of
 from ...compat.private import check_torch
 from ...compat.tensors import bytes_of, tensor_leaves
-from ...engine.pending import note_step, pending, step_watchers
+from ...engine.replay.pending import note_step, pending, step_watchers
 from ...measure.bench import Bench, on_bench
 from ...module import on_first_use
 from ...planning.memory import OptimizerMemory
