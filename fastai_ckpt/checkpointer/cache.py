@@ -91,6 +91,11 @@ class Entry:
     verified_at: int | None = None
     thrashed: bool = False  # the guard replayed too much for it, so another size needs its own plan
 
+    def serves_shorter(self, key: PlanKey) -> bool:
+        """Whether it is as good for a much shorter input. Under a budget, less could be dropped."""
+        limit = self.schedule.limit
+        return limit is not None and limit.is_loose and key.differs_in_length_only(self.key)
+
     def note_success(self, claim: Claim, upsets: int) -> None:
         """A backward pass that started from this plan is over."""
         self.verified_at, self.thrashed = upsets, claim.replays_left < 0 and not claim.measured
@@ -116,7 +121,11 @@ class PlanCache:
     def nearest(self, key: PlanKey) -> Entry | None:
         """The best plan to try for `key`: its own, or else one for larger inputs."""
         growths = [(key.growth_over(entry.key), entry) for entry in self.of_kind(key)]
-        near = [pair for pair in growths if 1 / _REACH < pair[0] <= _REACH]
+        near = [
+            (growth, entry)
+            for growth, entry in growths
+            if growth <= _REACH and (growth > 1 / _REACH or entry.serves_shorter(key))
+        ]
         near.sort(key=lambda pair: (pair[1].key != key, pair[0] > 1, abs(pair[0] - 1)))
         return near[0][1] if near else None
 

@@ -197,7 +197,7 @@ class Scheduler:
         claim = recording.backward.claim
         on_path = entry is not None and entry.path is recording.path
         self.paths.note(expected=entry is None or on_path or entry.path.hash == 0)
-        novel = not on_path and not self.known.issuperset(recording.path.operators)
+        novel = not on_path and not self.known.issuperset(recording.path.operators())
         if entry is None or novel or _is_tight(claim) or not (on_path or claim.guarded):
             entry, on_path = self._measure(key, workload, recording), True
         elif entry.key != key or not claim.measured:
@@ -241,6 +241,6 @@ class Scheduler:
                 path = dataclasses.replace(path, hash=0)
                 self._wanted.add(key)
             entry = Entry(key, path, schedule)
-            self.known.update(path.operators)
+            self.known.update(path.operators())
         follow(recording, entry.schedule)
         return entry

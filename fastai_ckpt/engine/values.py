@@ -159,6 +159,7 @@ class Op:
     random: RandomState | None = None
     engine: EngineChoice | None = None  # if it is a convolution
     fingerprint: Tensor | None = None  # of its first result, if another can't be compared
+    statistics_bytes: int = 0  # of a batch norm's means and variances, which get no values
     seconds: float = 0.0
     tried: bool = False  # it was run a second time, to see whether it repeats
 

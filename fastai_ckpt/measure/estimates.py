@@ -30,7 +30,7 @@ def estimate_ops(recording: Recording) -> list[Cost | None]:
     for op in recording.ops:
         results = made[op.index] * (not op.target)
         copy = max([results, *[value.nbytes for value in op.inputs]])
-        costs.append(Cost(op.seconds, results + copy * (op.operator.name == "convolution")))
+        costs.append(Cost(op.seconds, results + copy * op.operator.convolves))
     return costs
 
 

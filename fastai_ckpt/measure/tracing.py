@@ -33,7 +33,7 @@ _SCALARS = 64  # bytes, for the loss and its like
 
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #cdb5bd5b
 def _is_sketched(op: Op) -> bool:
-    return op.operator.name == "convolution" and bool(op.args) and not op.inputs
+    return op.operator.convolves and bool(op.args) and not op.inputs
 
 
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #7fbf3575
@@ -47,13 +47,13 @@ def _packable(recording: Recording) -> list[Value]:
     ]
 
 
-# %% ../../nbs/source/07_measure/04_tracing.ipynb #b40bd388
+# %% ../../nbs/source/07_measure/04_tracing.ipynb #adfa8603
 def _needs_two_samples(op: Op, made: list[Value]) -> bool:
     """Whether `op` is a batch norm in training that gets one number per channel from a sample."""
-    if "batch_norm" not in op.operator.name or len(made) < 2:
+    if "batch_norm" not in op.operator.name or not made:
         return False
-    output, mean = made[:2]
-    return mean.nbytes > 0 and math.prod(output.layout[2][2:]) == 1
+    training = op.statistics_bytes or any(value.nbytes for value in made[1:2])
+    return bool(training) and math.prod(made[0].layout[2][2:]) == 1
 
 
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #bc30415e
@@ -72,7 +72,7 @@ def _add_op(costs: CostModel, op: Op, cost: Cost | None, made: list[Value]) -> N
         activations[value.index].batched = len(fixed) < len(sources) or not (sources or op.weights)
     weight_bytes = sum(value.nbytes for value in fixed) + bytes_of(w.data for w in op.weights)
     seconds, remeasure = cost.seconds if cost else op.seconds, None
-    if op.func is not None and op.operator.name == "convolution":
+    if op.func is not None and op.operator.convolves:
         kernel = Kernel(op.func, op.args, batches=1)
         remeasure = lambda share: kernel.peak(share) - int(share * made_bytes)  # noqa: E731
     moment = Moment(burst=workspace, node_end=op.index, weight_bytes=weight_bytes, seconds=seconds)
@@ -224,9 +224,12 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
         else:
             activation.held_until = max(last_moment(value.origin), value.born)
     fingerprints = _fingerprints(costs)
+    statistics = list(itertools.accumulate([0, *(op.statistics_bytes for op in recording.ops)]))
     # The last step's survivors may live into this forward pass, and `catch_up` runs beside
     # this step's.
     for at, moment in enumerate(costs.moments):
+        moment.carried += (held := statistics[min(at, costs.turn)])
+        moment.carried_weights += held
         moment.overhead += _SCALARS + fingerprints[at] + recording.backward.weights.rescued_bytes
         moment.overhead += (costs.survivor_bytes + recording.undo_bytes) * (at < costs.turn)
 

@@ -131,19 +131,21 @@ class CostModel:
 
     def needs(self) -> list[int]:
         """What each moment takes with everything dropped, if replays took nothing."""
-        totals = [m.carried + m.overhead + m.burst for m in self.moments]
+        totals = np.array([m.carried + m.overhead + m.burst for m in self.moments], np.int64)
         for activation in self.activations:
-            nodes = [self.moments[at].node_end for at in activation.saved_at]
-            for at in {*range(activation.born, activation.held_until + 1), *nodes}:
-                donated = activation.donations.get(at, 0) * (at > activation.held_until)
-                totals[at] += activation.nbytes - donated
-        return totals
+            totals[activation.born : activation.held_until + 1] += activation.nbytes
+            for at in {self.moments[at].node_end for at in activation.saved_at}:
+                if at > activation.held_until:
+                    totals[at] += activation.nbytes - activation.donations.get(at, 0)
+        return list(totals.tolist())
 
     def planning_peak(self) -> int:
         """The memory that it took to measure this step, with all that can't be dropped in place."""
         moments, pinned = self.moments, 0
-        needs = [m.carried + m.overhead + m.burst + m.whole * m.rehearsed for m in moments]
-        needs[self.turn + 1 :] = [need + self.cast_bytes for need in needs[self.turn + 1 :]]
+        needs = np.array(
+            [m.carried + m.overhead + m.burst + m.whole * m.rehearsed for m in moments]
+        )
+        needs[self.turn + 1 :] += self.cast_bytes
         for activation in self.activations:
             if moments[activation.born].tried:
                 needs[activation.born] += activation.nbytes
@@ -151,11 +153,11 @@ class CostModel:
                 pinned += activation.nbytes
                 continue
             nodes = [moments[at].node_end for at in activation.saved_at]
-            held = range(activation.born, activation.held_until + 1)
-            for at in (*held, *[at for at in nodes if moments[at].rehearsed]):
-                needs[at] += activation.nbytes
+            needs[activation.born : activation.held_until + 1] += activation.nbytes
+            for at in nodes:
+                needs[at] += activation.nbytes * moments[at].rehearsed
         counted = (at for at, moment in enumerate(moments) if at > self.turn or moment.tried)
-        return pinned + max(map(needs.__getitem__, counted), default=0)
+        return pinned + int(needs[list(counted)].max(initial=0))
 
     def has_splits(self) -> bool:
         """Whether a plan has chosen to run any kernel in pieces."""

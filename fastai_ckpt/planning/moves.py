@@ -7,7 +7,8 @@ __all__ = ["Moves"]
 
 # %% ../../nbs/source/06_planning/06_moves.ipynb #8915ef4e
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Container, Iterator
 
 import numpy as np
 
@@ -18,6 +19,22 @@ from .simulate import Simulation
 
 # %% ../../nbs/source/06_planning/06_moves.ipynb #fa47feac
 _MOST_REPLAY = 4.0  # forward passes; past that, a little less memory isn't worth the time
+_MANY = 1500  # activations: fewer are searched one by one in a few seconds
+_REPEATS = 8
+
+
+# %% ../../nbs/source/06_planning/06_moves.ipynb #a963b3b6
+def _like_blocks(costs: CostModel, movable: Container[int]) -> list[list[list[int]]]:
+    """For each kind of block that is often repeated: the movable activations of each of those."""
+    blocks, kinds = defaultdict(list), defaultdict(list)
+    for recipe in costs.recipes:
+        blocks[recipe.block] += [index for index in recipe.outputs if index in movable]
+    for block in filter(None, blocks.values()):
+        own = [costs.activations[index] for index in block]
+        kinds[*[(a.nbytes, a.keepable, bool(a.packing), len(a.saved_at)) for a in own]].append(
+            block
+        )
+    return [blocks for blocks in kinds.values() if len(blocks) >= _REPEATS]
 
 
 # %% ../../nbs/source/06_planning/06_moves.ipynb #1fd2af0f
@@ -42,14 +59,15 @@ class Moves:
                     ]
         # How many effects to work out in improving on a plan. A small step has little to gain.
         self.effort = min(4000 + sum(a.nbytes for a in costs.activations) // 50_000, 20_000)
+        self.kinds = _like_blocks(costs, self.options) if len(self.options) > _MANY else []
+        # How many activations the search has to weigh, given that like blocks are searched once.
+        self.size = len(self.options) - sum(len(b) for blocks in self.kinds for b in blocks[3:])
         self.deadline = 0  # by the clock of the simulation, for the present attempt at a limit
-        self.rounds = min(10_000 // max(len(self.options), 1), 60)  # of variation
+        self.rounds = 0 if self.kinds else min(10_000 // max(self.size, 1), 60)  # of variation
 
     def assign(self, fates: list[Fate]) -> None:
         """Go to another plan."""
-        for index in self.options:
-            if self.simulation.fates[index] is not fates[index]:
-                self.simulation.change(index, fates[index])
+        self.simulation.assign({index: fates[index] for index in self.options})
 
     def trials(
         self, index: int, fates: list[Fate], limit: int

@@ -15,6 +15,7 @@ from .cost_model import CostModel
 from .loosen import NEGLIGIBLE, loosen
 from .moves import Moves
 from .progress import Progress
+from .repeats import start_from_repeats
 from .segments import by_blocks, by_narrows
 from .simulate import Simulation
 from .tighten import tighten
@@ -108,7 +109,7 @@ def _descend(moves: Moves, step: float) -> list[Fate]:
     """Lower the peak by shares of `step`, and by smaller ones where that fails."""
     simulation, rng = moves.simulation, random.Random(0)
     best, lowest = list(simulation.fates), simulation.peak
-    effort = simulation.work + 2 * moves.effort + 50 * len(moves.options)
+    effort = simulation.work + 2 * moves.effort + 50 * moves.size
     while step > 0.004 and lowest > moves.floor and simulation.work < effort:
         fits = _fit(moves, max(int(lowest * (1 - step)) - 1, moves.floor), rng, tries=4)
         if simulation.peak < lowest:
@@ -127,12 +128,14 @@ def leanest(costs: CostModel, progress: Progress) -> Simulation:
     sizes = hash((*[a.nbytes for a in costs.activations], *[m.burst for m in costs.moments]))
     if sizes not in known:
         moves = Moves(_timed_by_bytes(costs), progress)
-        known[sizes] = _descend(moves, 0.15)
         regular = min([by_blocks(costs), *by_narrows(costs)], key=lambda plan: plan.peak)
-        if (lowest := moves.simulation.peak) > moves.floor and regular.peak < _PROMISING * lowest:
+        if not moves.kinds:
+            known[sizes] = _descend(moves, 0.15)
+        lowest = moves.simulation.peak
+        if moves.kinds or (lowest > moves.floor and regular.peak < _PROMISING * lowest):
             moves.assign(regular.fates)
             other = _descend(moves, 0.1)
-            known[sizes] = other if moves.simulation.peak < lowest else known[sizes]
+            known[sizes] = other if moves.simulation.peak < lowest else known.get(sizes, other)
     return Simulation(costs, dict(enumerate(known[sizes])))
 
 
@@ -161,6 +164,8 @@ def _improve(moves: Moves, limit: int, rng: random.Random) -> Simulation:
 def fastest(costs: CostModel, limit: int, progress: Progress) -> Simulation:
     """The fastest plan found within `limit`; failing that the leanest, which is over it."""
     moves, rng = Moves(costs, progress), random.Random(0)
+    if moves.kinds:
+        start_from_repeats(moves, limit)
     if not _fit(moves, limit, rng, moves.rounds // 4):
         lean = leanest(costs, progress)
         # A batch size that we suggested must fit, and it was the plan of another that said so.

@@ -18,6 +18,7 @@ from .effects import Effects
 from .profile import Effect, Profile
 
 # %% ../../nbs/source/06_planning/05_simulate.ipynb #644cc236
+_Effects = list[tuple[int, Effect]]  # each with the number of its recipe
 _MOST_RUNS = 8  # of one recipe. More is the sign of a chain that is replayed for each link
 
 
@@ -27,7 +28,7 @@ class Change(NamedTuple):
 
     activation: int
     fate: Fate
-    effects: list[tuple[int, Effect]]
+    effects: _Effects
 
 
 # %% ../../nbs/source/06_planning/05_simulate.ipynb #3d4b6e39
@@ -60,11 +61,20 @@ class Simulation(Effects):
 
     def change(self, activation: int, fate: Fate, reach: float = np.inf) -> Change | None:
         """Give an activation another fate, unless that would affect more than `reach` recipes."""
-        change = Change(activation, self.fates[activation], [])
-        self.fates[activation] = fate
-        todo = [-self.maker[activation]]
-        queued = set(todo)
-        updates: list[tuple[int, Effect]] = []
+        before, self.fates[activation] = self.fates[activation], fate
+        updates, olds = self._update(todo := [-self.maker[activation]], reach)
+        if todo:
+            self.fates[activation] = before
+            return None
+        self._apply(updates)
+        return Change(activation, before, olds)
+
+    def _update(self, todo: list[int], reach: float) -> tuple[_Effects, _Effects]:
+        """The new and the old effects of the recipes in `todo`, and of those that they read from.
+
+        `todo` is a heap of their negated numbers. It is left unfinished if `reach` is too short.
+        """
+        queued, updates, olds = set(todo), _Effects(), _Effects()
         while todo and len(updates) <= reach:
             at = -heapq.heappop(todo)
             old, new = self.effects[at], self.effect_of(at)
@@ -73,7 +83,7 @@ class Simulation(Effects):
                 todo.append(at)
                 break
             if new != old:
-                change.effects.append((at, old))
+                olds.append((at, old))
                 updates.append((at, new))
                 self.effects[at] = new
             if new.runs != old.runs:
@@ -81,13 +91,17 @@ class Simulation(Effects):
                     if (upstream := -self.maker[source]) not in queued:
                         queued.add(upstream)
                         heapq.heappush(todo, upstream)
-        for at, old in change.effects:
+        for at, old in olds:
             self.effects[at] = old
-        if todo:
-            self.fates[activation] = change.fate
-            return None
-        self._apply(updates)
-        return change
+        return updates, olds
+
+    def assign(self, fates: Mapping[int, Fate]) -> None:
+        """Give many activations other fates at once."""
+        changed = [index for index, fate in fates.items() if fate is not self.fates[index]]
+        for index in changed:
+            self.fates[index] = fates[index]
+        todo = sorted({-self.maker[index] for index in changed})
+        self._apply(self._update(todo, np.inf)[0])
 
     def revert(self, change: Change) -> None:
         """Undo the latest change."""

@@ -100,7 +100,7 @@ def tighten(moves: Moves, limit: int, locked: Iterable[int] = ()) -> bool:
     """Change fates until the step fits `limit`. Return whether it does."""
     movable = moves.options.keys() - set(locked)
     start = excess = moves.simulation.excess(limit)
-    moves.deadline = moves.simulation.work + moves.effort + _PATIENCE * len(moves.options)
+    moves.deadline = moves.simulation.work + moves.effort + _PATIENCE * moves.size
     # Rebuilding something twice looks cheap, but makes later cuts dear. So it comes last.
     for nesting in (False, True):
         before = math.inf

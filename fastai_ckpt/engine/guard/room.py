@@ -50,11 +50,14 @@ def gather(claim: Claim) -> list[Claim]:
 # %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #b32c1ac9
 def look_at_device(claim: Claim, coming: int = 0) -> None:
     """Cap the passes at what the device has free now, less the bytes that are `coming`."""
-    claim.tally()
-    backend, held = claim.backend, _held(claim, gather(claim))
-    free, least = backend.free_memory(), claim.scaled(claim.limit.least) if claim.limit else 0
-    with_margin = held + OF_FREE_MEMORY * (free - coming) / backend.fragmentation
-    claim.cap = max(with_margin, min(_WORKING_ROOM * least, held + free))
+    backend, limit, rivals = claim.backend, claim.limit, gather(claim)
+    free, least = backend.free_memory(), claim.scaled(limit.least) if limit else 0
+    with_margin = OF_FREE_MEMORY * (free - coming) / backend.fragmentation
+    # Counting what the pass holds takes time, and can't matter where a plain pass would fit too.
+    if limit is None or with_margin < claim.scaled(limit.peak + limit.saved):
+        claim.tally()
+    held = _held(claim, rivals)
+    claim.cap = max(held + with_margin, min(_WORKING_ROOM * least, held + free))
 
 
 # %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #d2fbf544

@@ -113,6 +113,7 @@ class Operator:
     first_only: bool = False  # its other outputs are kept
     workspace: int | None = None  # the position of an output that has undefined bytes
     heavy: bool = False  # it does much work for each byte that it writes
+    convolves: bool = False  # it has a large workspace, and cuDNN picks an engine for it
     scratch: bool = False  # a foreign kernel may be about to write into its output
 
     def updated_statistics(self, args: Args) -> tuple[int, ...]:
@@ -230,6 +231,7 @@ def _of_aten(func: Any, name: str, writes: tuple[tuple[int, str], ...], makes: b
         first_only=bool(FIRST_ONLY.fullmatch(name)),
         workspace=_WORKSPACES.get(name),
         heavy=bool(HEAVY.fullmatch(name)),
+        convolves=name == "convolution",
         scratch=bool(SCRATCH.fullmatch(stem)),
     )
 

@@ -71,6 +71,23 @@ def _repeats(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
 
 # %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #8cee4fbb
 _advances: dict[Hashable, int | None] = {}  # how far a call moves its generator
+_PREFIX = 1024  # elements of a dropout mask
+
+
+# %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #5ada6992
+def _begins_alike(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
+    """Whether a replay of a dropout mask begins as `result` does.
+
+    A kernel holds its generator's lock from its first draw to its last, so the rest follows.
+    """
+    if op.operator.name != "bernoulli_" or len(tensors_in(args)) > 1 or op.random is None:
+        return False
+    odds = args[1] if len(args) > 1 else 0.5
+    if not (0.01 < odds < 0.99 and result.is_contiguous()):  # or any two masks may begin alike
+        return False
+    with unobserved():
+        first = result.view(-1)[:_PREFIX]
+        return first.equal(torch.empty_like(first).bernoulli_(odds, generator=op.random.fork()))
 
 
 # %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #a17d6fde
@@ -83,6 +100,8 @@ def drew_alone(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
     call = op.operator, op.backend, layout_of(tensors_in(result)[0])
     advance = op.backend.advance(private, present)
     if advance is not None and _advances.get(call) == advance:
+        return True
+    if advance is None and _begins_alike(op, args, kwargs, result):
         return True
     again = _run_again(op, args, kwargs, private)
     if advance is not None:
@@ -142,7 +161,7 @@ class Checks:
         result = run_once(op, args, kwargs, watch=True)
         op.backend.synchronize()
         op.seconds = time.perf_counter() - start
-        if op.func is None and op.operator.name == "convolution":  # its workspace has to be known
+        if op.func is None and op.operator.convolves:  # its workspace has to be known
             op.args, op.inputs = with_blanks(args, (0, 1, 2)), ()
         if self._is_to_be_tried(op, tensors, result):
             try_again(op, lambda: _repeats(op, args, kwargs, result))

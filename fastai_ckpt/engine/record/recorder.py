@@ -26,7 +26,6 @@ from ...compat.observer import Observer
 from ...compat.tensors import tensors_in
 from ..guard.room import give_way
 from ..layouts import layout_of
-from ..operators.batch_norm import has_shortcut, normalize_again
 from ..operators.facts import Args, Kwargs, Operator, describe
 from ..operators.fallbacks import EngineChoice
 from ..operators.randomness import RandomState
@@ -35,6 +34,7 @@ from ..pieces.cross_entropy import cross_entropy_in_pieces
 from ..replay.saves import unpack
 from ..values import Op
 from .checks import Checks, drew_alone, run_once
+from .frame import Frame
 from .functions import Functions
 from .inner_backward import InnerBackward
 from .recipes import RecipeWriter, backend_of_call, obstacle_to
@@ -53,7 +53,7 @@ def _can_retry(tape: Tape, op: Op, args: Args, kwargs: Kwargs) -> bool:
     return unchanged and not op.operator.foreign
 
 
-# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #88445809
+# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #43a08060
 def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run `op`; again if it runs out of memory, once all that can go has gone."""
     operator, state, failures = op.operator, op.random, len(op.backend.failures)
@@ -61,16 +61,21 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
         state = RandomState(kwargs.get("generator") or op.backend.generator())
     try:
         if tape.cursor.checking:
-            return checks.run(op, args, kwargs)
-        if operator.foreign:
-            return run_once(op, args, kwargs, watch=False)
-        return operator.func(*args, **kwargs)
+            result = checks.run(op, args, kwargs)
+        elif operator.foreign:
+            result = run_once(op, args, kwargs, watch=False)
+        else:
+            result = operator.func(*args, **kwargs)
     except RuntimeError as error:
         if not (op.backend.is_out_of_memory(error) and _can_retry(tape, op, args, kwargs)):
             raise
         tape.guard()
         if not give_way(tape.claim, failures):
             raise
+    else:
+        if operator.convolves and op.backend.falls_back:
+            op.engine = EngineChoice.after(args, op.backend, failures)
+        return result
     if state is not None:
         state.restore()
     return _run(tape, checks, op, args, kwargs)
@@ -142,6 +147,7 @@ class Recorder(Observer):
         self._saver, self._meters = Saver(tape), list[Meter]()
         self.before_swap = self._saver.before_swap
         self._unseen = UnseenWrites(tape, known or KnownWrites())
+        self._frame = Frame(tape, self._recipes)
         self._results = Results(tape, self._unseen)
         self._functions = Functions(tape, self._recipes, self._results, self._unseen)
         if pieces:
@@ -177,44 +183,42 @@ class Recorder(Observer):
             if operator.is_view:
                 if (operator.detaches or operator.reshapes) and is_plain(args[0]):
                     before_view(self._tape, operator, args[0])
+                if operator.name in ("_conj", "_neg_view"):
+                    self._frame.all_dense = False
                 if not outside_custom_function() and is_plain(args[0]):
                     self._unseen.note_custom_view(args[0])
                 return operator.func(*args, **kwargs) if kwargs else operator.func(*args)
             idle = operator.overwrites and _copies_onto_itself(operator, args)
-            return args[0] if idle else self._record(operator, args, kwargs or {})
+            return args[0] if idle else self._record(operator, args, kwargs or {}, not types)
 
-    def _record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+    def _record(self, operator: Operator, args: Args, kwargs: Kwargs, plain: bool) -> Any:
         self._unseen.before_op(args, kwargs)
+        routine = plain and self._frame.instruction_for(operator, args, kwargs)
         op = (tape := self._tape).begin(operator)
-        op.backend = backend_of_call(args, kwargs)
+        op.backend = routine.backend if routine else backend_of_call(args, kwargs)
         writes = operator.writes or operator.statistics
         written = _written(tape, operator, args, kwargs) if writes else ()
-        obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
-        obstacle = obstacle or self._recipes.write(op, args, kwargs)
+        if routine:
+            obstacle = self._frame.write(op, args, kwargs)
+        else:
+            obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
+            obstacle = obstacle or self._recipes.write(op, args, kwargs)
         for tensor, old in written:
             before_write(tape, old, tensor)
-        if convolving := operator.name == "convolution":
+        if operator.convolves:
             self._saver.release_unread_input(args[0], args[1])
-            failures = len(op.backend.failures)
         result = _run(tape, self._checks, op, args, kwargs)
         if not obstacle and (op.func is None or op.random is not None):
             obstacle = _late_obstacle(op, args, kwargs, result)
 
-        if convolving and op.backend.falls_back:
-            op.engine = EngineChoice.after(args, op.backend, failures)
         if written:
             self._results.add_written(op, args, written, obstacle)
         if not operator.in_place:
-            self._note_results(op, args, tensors_in(result), obstacle)
+            for meter in () if operator.writes or operator.name == COMPILED else self._meters:
+                meter.count_op(operator.name, args, tensors_in(result))
+            usual = routine and not obstacle and not self._unseen.expects_writes
+            if not (usual and self._frame.adopt(op, result)):
+                self._results.add_made(op, args, tensors_in(result), obstacle)
         tape.cursor.ops.append(op)
         self._saver.recent.clear()
         return result
-
-    def _note_results(self, op: Op, args: Args, results: list[Tensor], obstacle: str) -> None:
-        for meter in () if op.operator.writes or op.operator.name == COMPILED else self._meters:
-            meter.count_op(op.operator.name, args, results)
-        shortcut = bool(op.operator.statistics) and not obstacle and has_shortcut(op.operator, args)
-        self._results.add_made(op, args, results, obstacle, only_first=shortcut)
-        if shortcut:
-            statistics = self._recipes.capture(results[1:], op)
-            op.func, op.args = normalize_again, [*op.args[:3], *statistics]

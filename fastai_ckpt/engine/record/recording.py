@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...backends.autocast import Autocast
 from ...compat.autograd import next_sequence_nr
-from ...compat.tensors import alias, bytes_of, is_shared, version
+from ...compat.tensors import alias, is_shared, version
 from ..fingerprints import fingerprint
 from ..guard.room import plan_fits
 from ..layouts import on_storage
@@ -27,6 +27,7 @@ from ..schedule import KEEP, PACK, RECOMPUTE_EACH_USE, RECOMPUTE_ONCE, Schedule
 from ..stores import RECOMPUTED
 from ..values import Op, Value
 from .path import Path
+from .program import program_of
 from .storages import STILL_HELD, Loan
 from .tape import Tape
 
@@ -112,7 +113,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
     taken = hash((*cursor.trail, *[save.value and save.signs_only for save in saves]))
     if (path := tape.path) is None or path.hash != taken:
         tape.leave_path()
-        path = Path([op.operator for op in cursor.ops], cursor.boundaries, taken)
+        path = Path(program_of(cursor.ops), cursor.boundaries, taken)
     claim = tape.claim
     claim.position, claim.replays_left = len(cursor.ops), _THRASHING * len(cursor.ops)
     if claim.guarded or claim.limit is None:
@@ -127,7 +128,6 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
         # What is rebuilt from it is checked. Another library's operator is to be named, though.
         if value not in saved and not (value.recipe and value.recipe.operator.foreign):
             value.fingerprint = None
-    originals = tape.undo_log.originals.values() if tape.undo_log and not tape.path else ()
     return Recording(
         path,
         cursor.presumed,
@@ -143,7 +143,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
         casts,
         storages.freed,
         range(tape.first_node, next_sequence_nr()),
-        bytes_of(original for _, original in originals),
+        tape.undo_log.nbytes if tape.undo_log and not tape.path else 0,
         tape.backward,
     )
 

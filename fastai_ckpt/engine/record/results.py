@@ -14,11 +14,13 @@ from torch import Tensor
 from torch.autograd.graph import increment_version
 
 from ...backends.registry import is_plain
-from ...compat.tensors import tensors_in
+from ...compat.tensors import alias, tensors_in
 from ..fingerprints import fingerprint
 from ..layouts import fills_storage
+from ..operators.batch_norm import has_shortcut, normalize_again
 from ..operators.facts import Args, Operator
 from ..values import Op, Value
+from .storages import SMALL
 from .tape import Tape
 from .unseen import UnseenWrites
 from .writes import after_write
@@ -80,15 +82,18 @@ class Results:
         if new in tape.saves.of and new.store.tensor is None:
             tape.drops.add(tensor)
 
-    def add_made(
-        self, op: Op, args: Args, results: list[Tensor], obstacle: str, only_first: bool
-    ) -> None:
-        """`op` has returned `results`. With `only_first`, its replay won't give the others."""
+    def add_made(self, op: Op, args: Args, results: list[Tensor], obstacle: str) -> None:
+        """`op` has returned `results`."""
         storages, operator = self._tape.storages, op.operator
+        if shortcut := bool(operator.statistics) and not obstacle and has_shortcut(operator, args):
+            op.func, op.args = normalize_again, [*op.args[:3], *map(alias, results[1:])]
         sure = operator.common and not obstacle
         for position, tensor in enumerate(results) if sure else _not_handed_back(args, results):
             if storages.find(tensor) is None:
-                auxiliary = (position and only_first) or is_by_product(operator, position, results)
+                auxiliary = (position and shortcut) or is_by_product(operator, position, results)
+                if auxiliary and operator.statistics and (shortcut or tensor.nbytes <= SMALL):
+                    op.statistics_bytes += tensor.nbytes  # autograd simply holds these
+                    continue
                 reason = obstacle or ("it is a by-product of its operator" if auxiliary else "")
                 self.adopt(op, args, position, value := storages.add(tensor), tensor, reason)
                 if position == operator.workspace and not reason:

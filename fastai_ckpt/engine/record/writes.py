@@ -76,8 +76,8 @@ def before_write(tape: Tape, value: Value | None, tensor: Tensor) -> None:
         tape.outside_writes += 1
         if tape.undo_log is not None:
             tape.undo_log.before_write(tensor)
-        tape.backward.weights.rescue(tensor.untyped_storage())
-        rescue_from_pending(tensor.untyped_storage())
+        tape.backward.weights.rescue(storage := tensor.untyped_storage())
+        rescue_from_pending(storage)
     if value is None:
         return
     if value in tape.saves.of:
