@@ -1,7 +1,6 @@
 """Operators in pieces: the same bits as in one piece, in less memory."""
 
 import contextlib
-import warnings
 from functools import partial
 
 import pytest
@@ -11,10 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from benchmarks.measure import peak_bytes
 from fastai_ckpt import (
     BudgetError,
-    CheckpointError,
     CheckpointModule,
     GradientCheckpointCallback,
     MemoryAware,
@@ -22,7 +19,7 @@ from fastai_ckpt import (
 )
 from fastai_ckpt.backends.registry import HOST
 from fastai_ckpt.engine.layouts import layout_of
-from fastai_ckpt.engine.pieces import cross_entropy
+from fastai_ckpt.engine.pieces import deferred
 from fastai_ckpt.engine.values import Blank
 from fastai_ckpt.measure import splitting
 from fastai_ckpt.measure.bench import Cost
@@ -39,7 +36,6 @@ from tests.helpers import (
     seed,
     step_peak,
 )
-from tests.learners import assert_same_outcome, image_learner, true_peak
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 dtypes = st.sampled_from([torch.float32, torch.float32, torch.float64, torch.bfloat16])
@@ -64,7 +60,7 @@ def all_in_pieces():
     chosen = {}
     with pytest.MonkeyPatch.context() as patch:
         for module, name in (
-            (cross_entropy, "LEAST_BYTES"),
+            (deferred, "LEAST_BYTES"),
             (pieces, "LEAST_BYTES"),
             (pieces, "_NEAR"),
         ):
@@ -72,40 +68,6 @@ def all_in_pieces():
         patch.setitem(memory_aware.AIMS, "min", cut_all)
         patch.setattr(memory_aware, "substitutes_for", use_all)
         yield chosen
-
-
-@settings(max_examples=40)
-@given(
-    st.integers(17, 700),
-    st.integers(17, 300),
-    dtypes,
-    threads,
-    st.sampled_from(["mean", "sum", "none"]),
-    st.sampled_from([-100, 0, 3]),
-    st.booleans(),
-)
-def test_cross_entropy_is_identical(rows, classes, dtype, count, reduction, ignored, penalty):
-    def forward(module, x, target):
-        loss = F.cross_entropy(module.head(x), target, reduction=reduction, ignore_index=ignored)
-        nodes.append(loss.grad_fn.name())
-        return loss
-
-    def step(model):
-        x, target = (
-            torch.randn(rows, 8, dtype=dtype, requires_grad=True),
-            torch.randint(classes, (rows,)),
-        )
-        loss = model(x, target.masked_fill(torch.rand(rows) < 0.2, ignored))
-        loss = (loss * torch.rand_like(loss)).sum()
-        return (
-            loss + loss_of(torch.autograd.grad(loss, x, create_graph=True)[0]) if penalty else loss
-        )
-
-    torch.set_num_threads(count)
-    nodes, make = [], lambda: Lambda(forward, head=nn.Linear(8, classes, dtype=dtype))
-    with all_in_pieces():
-        assert_trains_alike(make, planned(budget="min"), step, steps=2, replays=False)
-    assert nodes[-1] == "_CrossEntropyBackward" != nodes[0]
 
 
 @settings(max_examples=40)
@@ -158,36 +120,6 @@ def test_what_is_still_wanted_is_not_written_over(holder):
         assert_identical(outcome(planned(budget="min")), outcome(lambda model: model))
 
 
-CHANGES = {
-    "in place": lambda logits: logits.detach().div_(2),
-    "through data": lambda logits: logits.data.div_(2),
-    "through numpy": lambda logits: logits.detach().numpy().fill(0),
-}
-
-
-@pytest.mark.parametrize("when", ["in the pass", "after it"])
-@pytest.mark.parametrize("how", CHANGES)
-def test_logits_may_be_changed_after_their_loss(how, when):
-    def forward(module, x):
-        loss = F.cross_entropy(logits := module.head(x), torch.arange(64))
-        nodes.append(loss.grad_fn.name())
-        if when == "in the pass":
-            CHANGES[how](logits)
-        return loss, logits
-
-    def step(model):
-        loss, logits = model(torch.randn(64, 8))
-        if when == "after it":
-            CHANGES[how](logits)
-        return loss
-
-    nodes, make = [], lambda: Lambda(forward, head=nn.Linear(8, 64))
-    unseen = (how, when) == ("through numpy", "in the pass")
-    with all_in_pieces(), pytest.raises(CheckpointError) if unseen else contextlib.nullcontext():
-        assert_trains_alike(make, planned(budget="min"), step, replays=False)
-    assert nodes[-1] == "_CrossEntropyBackward"
-
-
 @pytest.mark.parametrize("vmap", ["is_grads_batched", "torch.vmap"])
 @pytest.mark.parametrize("cut", [True, False])
 def test_a_batch_of_gradients_is_identical(cut, vmap):
@@ -220,64 +152,6 @@ def test_in_half_precision_a_trial_proves_nothing(dtype, monkeypatch):
     )
     assert splitter(exact=False).substitute.channels > 1
     assert (splitter(exact=True).substitute.channels > 1) == (dtype is torch.float32)
-
-
-LOGITS = 512 * 8000 * 4
-
-
-def language_model():
-    loss = lambda m, x: F.cross_entropy(m.head(m.body(x)), torch.arange(len(x)))  # noqa: E731
-    return Lambda(loss, body=mlp(2), head=nn.Linear(16, 8000))
-
-
-def many_classes(*cbs):
-    make = lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(4), nn.Linear(4, 5000))  # noqa: E731
-    learn = image_learner(*cbs, make=make, loaders={"bs": 256, "count": 512, "size": 2})
-    learn.model(learn.dls.one_batch()[0])
-    return learn
-
-
-def test_a_large_vocabulary_takes_one_copy_of_its_logits():
-    x = torch.randn(512, 16)
-    ours = step_peak(planned(ratio=0.42)(language_model()), x)
-    assert ours <= 0.42 * step_peak(language_model(), x)
-
-
-def test_an_aim_is_silent_about_a_longer_batch():
-    model = planned(budget="min")(language_model())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        for rows in (300, 310, 320, 330, 512):  # the last is too many shapes to be planned
-            model(torch.randn(rows, 16)).backward()
-
-
-def test_planning_takes_one_copy_of_the_logits_too():
-    model, x = language_model(), torch.randn(512, 16)
-    with pytest.raises(BudgetError) as refusal:
-        planned(budget="1MB")(model)(x)
-    assert refusal.value.min_budget < 1.5 * LOGITS
-    model = planned(budget=refusal.value.min_budget)(model)
-    assert peak_bytes(lambda: model(x).backward()) < refusal.value.min_budget
-
-
-def test_the_history_counts_a_gradient_once_with_what_it_is_written_over():
-    def make():
-        return nn.Sequential(nn.Flatten(), nn.Linear(12, 16), language_model())
-
-    callback = GradientCheckpointCallback("min")
-    learn = image_learner(callback, make=make, loaders={"bs": 512, "count": 512, "size": 2})
-    learn.loss_func, learn.metrics = lambda loss, _: loss, []
-    learn.dls.valid = learn.dls.valid.new(dataset=[], n=0)
-    truth = true_peak(learn)
-    assert callback.history.peak_bytes.max() == pytest.approx(truth, rel=0.25)
-
-
-def test_a_learners_loss_is_cut_too():
-    callback = GradientCheckpointCallback("min")
-    assert_same_outcome(
-        many_classes, lambda: many_classes(callback), lambda learn: learn.fit(1), replays=False
-    )
-    assert callback.plan.plain_peak_bytes - callback.plan.peak_bytes > 0.9 * 256 * 5000 * 4
 
 
 def wide():

@@ -33,6 +33,7 @@ class Backend:
     falls_back = False  # its convolutions change their engine when memory is short
     gauges_on_own_thread = False
     reuses_statistics = False  # its batch norm can be replayed by `normalize_again`
+    sums_rows_alike = False  # the sum of a row doesn't depend on how many rows there are
     fuses_dropout = False  # in one kernel, which `dropout_again` can call
     steps_together = False  # PyTorch's optimizers step all weights at once by default
     frugal = False  # its allocator gives memory back at once, at some cost in time

@@ -74,7 +74,7 @@ class _LogGauge(Gauge):
 class CpuBackend(Backend):
     """The host's processor and memory."""
 
-    supported = reuses_statistics = True
+    supported = reuses_statistics = sums_rows_alike = True
     gauges_on_own_thread = True  # a thread can have one profiler, and the user's may be running
     _frugal = False
 

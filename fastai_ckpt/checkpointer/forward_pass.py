@@ -57,7 +57,7 @@ def roots_of(outputs: object) -> list[Tensor]:
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #bf855007
 def _recorder_for(scheduler: Scheduler, tape: Tape, first: bool) -> Recorder:
     keep_all = "" if scheduler.strategy.drops else "the strategy keeps everything"
-    return Recorder(tape, keep_all, first, scheduler.strategy.plans, scheduler.writes)
+    return Recorder(tape, keep_all, first, scheduler.deferral, scheduler.writes)
 
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #ab659743
@@ -117,6 +117,8 @@ class ForwardPass:
             tape.undo_log = UndoLog(workload.modules, workload.backend)
         keeps = None if strategy.plans else strategy.keeps
         self.tracker = BlockTracker(tape, structure, keeps, named, bool(inspector))
+        if not scheduler.cache.entries and workload.backend.supported:
+            scheduler.deferral = strategy.deferral(workload)
         recorder = _recorder_for(scheduler, tape, first=entry is None)
         self._hooks, self._claim = Hooks(tape, recorder, self.tracker), tape.claim
         self._budget: int | None = None

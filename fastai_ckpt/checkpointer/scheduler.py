@@ -18,6 +18,7 @@ from ..engine.fingerprints import mismatches
 from ..engine.guard.claims import Claim
 from ..engine.limit import RECENT
 from ..engine.operators.facts import Operator
+from ..engine.record.deferring import Deferral
 from ..engine.record.recording import Recording, drop_all, follow
 from ..engine.record.unseen import KnownWrites
 from ..engine.schedule import Schedule
@@ -161,6 +162,7 @@ class Scheduler:
         self.has_several_passes = False  # in a step, and its strategy minds that
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes = KnownWrites()
+        self.deferral: Deferral | None = None  # chosen before the first pass
         # For a model that is compiled whole: by kind of step, the compiler's setting and its test.
         self.compiler_shares: dict[Hashable, tuple[PlanKey, float]] = {}
         self._unplanned: deque[Hashable] = deque(maxlen=RECENT)

@@ -5,6 +5,7 @@
 # %% auto #0
 __all__ = [
     "Guard",
+    "below_autograd",
     "fused_dropout",
     "guards",
     "in_vmap",
@@ -14,6 +15,7 @@ __all__ = [
     "no_autocast",
     "no_torch_function",
     "observed",
+    "plain_torch_function",
     "schema_of",
     "unobserved",
     "unobserved_from_here",
@@ -37,6 +39,7 @@ no_autocast: Guard = private("_C._DisableAutocast")
 unobserved: Guard = private("_C._DisableTorchDispatch")  # hides our own work from every mode
 without_compiler = private("_disable_dynamo")  # `torch.compiler.disable` loads it at once
 fused_dropout = private("_fused_dropout")
+plain_torch_function = private("_C._disabled_torch_function_impl")  # for a subclass that has none
 _KeySet, _Exclude = private("_C.DispatchKeySet"), private("_C._ExcludeDispatchKeyGuard")
 _Force = private("_C._ForceDispatchKeyGuard")
 _is_included = private("_C._dispatch_tls_is_dispatch_key_included")
@@ -85,14 +88,26 @@ def in_vmap() -> bool:
     return any(_is_included(_key(name)) for name in _VMAP.split())
 
 
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #51fa2d22
+@functools.cache
+def _above_modes() -> Any:
+    return _keys(f"{_ABOVE_MODES} {_VMAP} {_BELOW_VMAP}")
+
+
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #347bbc9e
+def below_autograd() -> AbstractContextManager[None]:
+    """No graph, autocast or vmap: the same path through the dispatcher as inside a mode."""
+    return _Exclude(_above_modes())  # type: ignore[no-any-return]
+
+
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #14d6fc91
 class _Guards(threading.local):
-    """A guard costs more to make than to use, so each thread makes its own once."""
+    """A guard costs more to make than to use, so each thread has its own. They don't nest."""
 
     @functools.cached_property
     def as_recorded(self) -> Any:
-        """No graph, autocast or vmap: the same path through the dispatcher as inside a mode."""
-        return _Exclude(_keys(f"{_ABOVE_MODES} {_VMAP} {_BELOW_VMAP}"))
+        """As `below_autograd`."""
+        return below_autograd()
 
     @functools.cached_property
     def only_views(self) -> Any:

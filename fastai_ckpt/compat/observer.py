@@ -92,16 +92,21 @@ def _run_with_hidden_node(original: Any, below: Any, keys: Any, *args: Any, **kw
     return result
 
 
-# %% ../../nbs/source/02_compat/08_observer.ipynb #e20f3122
-def _cross_entropy(below: Any, keys: Any, *args: Any) -> Any:
-    # With class weights and label smoothing, a mode makes it add up the weights in another order.
-    if len(args) == 6 and args[2] is not None and args[5]:
-        return _run_unobserved(_overload("cross_entropy_loss"), below, keys, *args)
+# %% ../../nbs/source/02_compat/08_observer.ipynb #147c6e1c
+def _cross_entropy(below: Any, keys: Any, logits: Tensor, *args: Any) -> Any:
+    func = _overload("cross_entropy_loss")
     with no_torch_function():
-        own = _only_observed(tensors_in(args)) and _mode_at(_depth() - 1).cross_entropy
-        if own and (loss := own(*args)) is not None:
-            return loss
-        return torch.ops.aten.cross_entropy_loss.default.redispatch(keys & below, *args)
+        # With class weights and label smoothing, a mode changes the order of the weights' sum.
+        if len(args) < 5 or args[1] is None or not args[4] or not _only_observed(tensors_in(args)):
+            return func.redispatch(keys & below, logits, *args)
+        if _mode_at(_depth() - 1).would_defer(logits):
+            logits = logits.clone()  # which takes no memory, and goes on by rows without a mode
+        modes = [_pop(None) for _ in range(_depth())]
+        try:
+            return func(logits, *args)
+        finally:
+            for mode in reversed(modes):
+                _push(mode)
 
 
 # %% ../../nbs/source/02_compat/08_observer.ipynb #28cb8ca5
@@ -149,7 +154,6 @@ class Observer(_Mode):  # type: ignore[valid-type,misc]
     """A dispatch mode that watches operators and leaves their results as they would have been."""
 
     only_observes = supports_higher_order_operators = True
-    cross_entropy: Callable[..., Tensor | None] | None = None  # another way to the same result
     before_swap: Callable[[Tensor, Tensor], None] | None = None  # hears of `tensor.data = data`
 
     @classmethod
@@ -171,6 +175,19 @@ class Observer(_Mode):  # type: ignore[valid-type,misc]
 
     def stop(self) -> None:
         """Stop being active. It is safe to call this twice, or without `start`."""
+        if self.is_innermost():
+            _pop(None)
+
+    def would_defer(self, tensor: Tensor) -> bool:
+        """Whether it would only note row-wise work on `tensor`, and run that later."""
+        return False
+
+    def resume(self) -> None:
+        """Watch the operators that its own handler runs, until `suspend`."""
+        _push(self)
+
+    def suspend(self) -> None:
+        """Go back to its handler."""
         if self.is_innermost():
             _pop(None)
 

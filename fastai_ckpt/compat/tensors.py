@@ -12,6 +12,7 @@ __all__ = [
     "is_dense",
     "is_shared",
     "is_weight",
+    "make_wrapper",
     "tensor_leaves",
     "tensors_in",
     "tensors_sharing",
@@ -98,6 +99,13 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+# %% ../../nbs/source/02_compat/02_tensors.ipynb #839c6960
+def make_wrapper(kind: type, layout: tuple[Any, ...], device: torch.device) -> Any:
+    """A tensor of a subclass that has a dtype, an offset, a size and strides, but no memory."""
+    dtype, offset, size, stride = layout
+    return Tensor._make_wrapper_subclass(kind, size, stride, offset, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #18b5189b
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that `tensor` is a view of, or itself."""
@@ -182,4 +190,4 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     """The bytes of dense `tensors`, counting each piece of memory once."""
     with no_torch_function():
         dense = [t for t in tensors if not is_lazy(t) and t.layout is _STRIDED]
-        return sum({(t.data_ptr() or id(t), t.nbytes): t.nbytes for t in dense}.values())
+        return sum({(Tensor.data_ptr(t) or id(t), t.nbytes): t.nbytes for t in dense}.values())

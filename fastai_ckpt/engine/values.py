@@ -55,6 +55,7 @@ class Value:
     fate: Fate = RECOMPUTE_ONCE
     store: Store = RECOMPUTED
     lent: Tensor | None = None  # what its saves share, once a foreign kernel may have written to it
+    borrowed: "weakref.ref[Any] | None" = None  # what deferred gradients read it through
     evicted: bool = False  # we held it for a while, so its storage has outlived the model's use
     burden: int = 0  # the effort of the dropped values that would be rebuilt from it
     upstream: int = 0  # the effort of rebuilding it, when that was last worked out
@@ -160,6 +161,7 @@ class Op:
     engine: EngineChoice | None = None  # if it is a convolution
     fingerprint: Tensor | None = None  # of its first result, if another can't be compared
     statistics_bytes: int = 0  # of a batch norm's means and variances, which get no values
+    piece_bytes: int = 0  # if it ran on a few rows at a time
     seconds: float = 0.0
     tried: bool = False  # it was run a second time, to see whether it repeats
 

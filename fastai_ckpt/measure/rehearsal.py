@@ -8,6 +8,7 @@ __all__ = ["Rehearsed", "rehearse"]
 # %% ../../nbs/source/07_measure/03_rehearsal.ipynb #c82ddeab
 import functools
 import math
+from contextlib import nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor, nn
@@ -22,14 +23,16 @@ from fastai_ckpt.compat.autograd import (
 )
 
 from ..backends.registry import is_plain
+from ..compat.dispatch import observed
 from ..compat.tensors import base_of, bytes_of, is_weight, tensors_in
 from ..engine.layouts import Layout, fills_storage, layout_of
 from ..engine.pieces.convolution import BACKWARD
-from ..engine.pieces.cross_entropy import piece_bytes
+from ..engine.pieces.deferred import HOOK, Deferred, Memory
 from ..engine.pieces.donation import ELEMENTWISE, elementwise_in_place
+from ..engine.pieces.rows import Content
 from ..engine.record.recording import Recording
 from ..engine.replay.saves import Save, standing_in, unpack
-from ..engine.values import Blank
+from ..engine.values import Blank, Value
 from ..planning.cost_model import Moment, Split
 from ..planning.progress import Progress
 from .bench import Bench
@@ -54,6 +57,9 @@ def _stand_in(save: Save) -> Tensor:
     if save.blank is not None:
         return save.blank.make().zero_()
     assert save.value is not None and save.layout is not None
+    content: Content | None = save.value.borrowed() if save.value.borrowed else None
+    if content is not None and layout_of(content.tensor) == save.layout:
+        return content.tensor
     if (kept := save.value.store.tensor) is not None:
         return save.value.view(kept, save.layout)
     return Blank(save.layout, save.value.backend.device).make().zero_()
@@ -70,10 +76,6 @@ def _donor(saves: list[Save], layout: Layout) -> int | None:
 # %% ../../nbs/source/07_measure/03_rehearsal.ipynb #4a13ebb5
 def _estimate(node: Node, moment: Moment, saves: list[Save], gradient_bytes: int) -> None:
     """Add a workspace to the results of a node that could not be called."""
-    if piece := piece_bytes(node):  # plain training has two gradients of the logits
-        moment.whole, moment.burst = moment.burst - 3 * piece, moment.burst + 3 * piece
-        moment.donor = _donor(saves, saves[0].layout) if saves and saves[0].layout else None
-        return
     # A compiled node is many kernels, and may work out again what its forward pass didn't save.
     copies = 2 if node.name() == "CompiledFunctionBackward" else 1
     saved = sum(save.value.nbytes for save in saves if save.value)
@@ -95,6 +97,37 @@ class _Rehearsal:
         self.splitters: dict[str, Splitter] = {}  # like convolutions share one
         self.for_weights: dict[Edge, int] = {}
         self.finished = 0  # bytes of gradients that have reached their weights
+        self.sources: list[Save] = []  # of deferred tensors so far
+
+    def _borrowed(self) -> dict[Value, Save]:
+        """The activations that deferred gradients are reading."""
+        return {
+            s.value: s for s in self.sources if s.value and s.value.borrowed and s.value.borrowed()
+        }
+
+    def _moment(self) -> Moment:
+        self.bench.gauge.lap()
+        stand_ins = sum(value.nbytes for value in self._borrowed() if value.store.tensor is None)
+        carried = self.bench.gauge.live - self.baseline - stand_ins
+        return Moment(
+            carried, carried_weights=sum(self.for_weights.values()), gradients=self.finished
+        )
+
+    def run_hook(self, node: Node) -> Rehearsed | None:
+        """Do to the gradients of `node` what our hook on it will, if it has one."""
+        if (hook := node.metadata.get(HOOK)) is None:
+            return None
+
+        def call() -> None:
+            for edge in self.in_flight.keys() & {
+                (node, at) for at in range(len(gradient_slots(node)))
+            }:
+                (self.in_flight[edge],) = hook((self.in_flight.pop(edge),))
+
+        moment, saves = self._moment(), list(self._borrowed().values())
+        with observed():
+            moment.seconds, moment.burst = self.bench.cost_of(call)
+        return Rehearsed(saves, moment)
 
     def deliver(self, edge: Edge, gradient: Tensor) -> None:
         earlier = self.in_flight.pop(edge, None)
@@ -118,25 +151,39 @@ class _Rehearsal:
                 self.for_weights.pop((node, 0), None)
             return None
         packed = list(packed_by(node))
-        ours = [save for save, hook in packed if hook is unpack]
+        outlined = [save for save, hook in packed if hook is unpack and save.outline]
+        ours = [part for save, hook in packed if hook is unpack for part in save.parts or [save]]
+        borrowed, moment = self._borrowed(), self._moment()
+        self.sources += [part for save in outlined for part in save.parts]
         saves = [save for save in ours if save.layout is not None]
-        self.bench.gauge.lap()
+        saves += [
+            save for value, save in borrowed.items() if all(s.value is not value for s in ours)
+        ]
         held = (save.tensor for save in ours if save.tensor is not None)
-        moment = Moment(
-            carried=self.bench.gauge.live - self.baseline,
-            carried_weights=sum(self.for_weights.values()),
-            weight_bytes=bytes_of(filter(is_weight, held)),
-            gradients=self.finished,
-            # Another library's hook, such as torch.utils.checkpoint's, may run the user's code.
-            rehearsed=is_builtin(node) and all(hook in (None, unpack) for _, hook in packed),
-        )
-        gradient_bytes = bytes_of(tensors_in(self.in_flight.get((node, 0))))
-        with standing_in({save: _stand_in(save) for save in ours if moment.rehearsed}) as asked:
-            if moment.rehearsed and gradient_bytes:
+        moment.weight_bytes = bytes_of(filter(is_weight, held))
+        # Another library's hook, such as torch.utils.checkpoint's, may run the user's code.
+        moment.rehearsed = is_builtin(node) and all(hook in (None, unpack) for _, hook in packed)
+        gradient = self.in_flight.get((node, 0))
+        gradient_bytes, deferring = bytes_of(tensors_in(gradient)), outlined or Memory.unsettled
+        if outlined and gradient is not None and node.name() == "GatherBackward0":
+            self.in_flight[node, 0] = Deferred(
+                Memory(gradient), layout_of(gradient), gradient.device
+            )
+        plain = [gradient_bytes * isinstance(gradient, Deferred)]
+        plain += [save.outline.formula.nbytes for save in outlined]
+        del gradient
+        stand_ins = {save: _stand_in(save) for save in ours if moment.rehearsed}
+        with standing_in(stand_ins) as asked, observed() if deferring else nullcontext():
+            if moment.rehearsed and gradient_bytes and not any(plain):
                 self._prepare(node, moment, saves)
                 asked.clear()  # those reads were ours, not the kernel's
             advance = functools.partial(self._advance, node, moment)
             moment.seconds, moment.burst = self.bench.cost_of(advance)
+        if any(plain):
+            made = [self.in_flight.get(edge) for edge in node.next_functions]
+            plain += [each.nbytes for each in made if isinstance(each, Deferred) and outlined]
+            sources = {s.value for s in saves if s.value and s.value.store.tensor is None}
+            moment.deferred = max(sum(plain) - sum(v.nbytes for v in sources) - moment.burst, 0)
         if not moment.rehearsed:
             _estimate(node, moment, saves, gradient_bytes)
         order = dict.fromkeys([*asked, *saves])
@@ -182,7 +229,7 @@ def rehearse(recording: Recording, bench: Bench, progress: Progress) -> list[Reh
     rehearsal, nodes = _Rehearsal(bench, roots), []
     for done, node in enumerate(order):
         progress.update("measuring the backward pass", done / len(order))
-        if rehearsed := rehearsal.run(node):
+        for rehearsed in filter(None, [rehearsal.run_hook(node), rehearsal.run(node)]):
             rehearsed.moment.node = sequence_nr(node) - recording.nodes.start
             nodes.append(rehearsed)
     return nodes

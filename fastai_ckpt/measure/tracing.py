@@ -28,6 +28,7 @@ from .rehearsal import Rehearsed, rehearse
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #c15a3b83
 _GENERATOR_STATES = 10_112  # bytes, for two
 _EARLY_REBUILDS = 32  # fingerprints that replays take on their way to other values
+_PIECES_AT_ONCE = 4  # of a deferred tensor, while an operator runs by rows
 _SCALARS = 64  # bytes, for the loss and its like
 
 
@@ -64,6 +65,8 @@ def _add_op(costs: CostModel, op: Op, cost: Cost | None, made: list[Value]) -> N
         workspace = max(cost.peak - (0 if op.target else made_bytes), 0)
     else:  # it can't be probed, so allow for a copy of its results
         workspace = 0 if op.operator.in_place else made_bytes
+    if cost is None:
+        workspace += _PIECES_AT_ONCE * op.piece_bytes
     if op.random is not None:  # it may be drawn a second time, to compare
         workspace += made_bytes + _GENERATOR_STATES
     sources = [value for value in op.inputs if value not in made]
@@ -234,17 +237,6 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
         moment.overhead += (costs.survivor_bytes + recording.undo_bytes) * (at < costs.turn)
 
 
-# %% ../../nbs/source/07_measure/04_tracing.ipynb #0bee1fbf
-def _add_donations(costs: CostModel) -> None:
-    """A cross-entropy in pieces writes over its logits, unless someone else still holds them."""
-    for at, moment in enumerate(costs.moments):
-        if moment.donor is not None and not moment.rehearsed:
-            logits = costs.activations[moment.donor]
-            logits.donations[at] = logits.nbytes
-            if logits.held_until >= at:  # plain training has the log-probabilities beside them
-                moment.whole += logits.nbytes
-
-
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #13610cfd
 def costs_of(recording: Recording, backend: Backend, progress: Progress | None) -> CostModel:
     """The step of `recording`, in which activation number `n` is its value number `n`.
@@ -272,5 +264,4 @@ def costs_of(recording: Recording, backend: Backend, progress: Progress | None) 
     _add_forward(costs, recording, probed)
     _add_backward(costs, recording, nodes)
     _add_lifetimes(costs, recording)
-    _add_donations(costs)
     return costs

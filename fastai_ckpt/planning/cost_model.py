@@ -92,6 +92,7 @@ class Moment:
     block: str = ""
     tried: bool = False  # the first step runs its kernel a second time
     rehearsed: bool = True  # on stand-ins for its activations
+    deferred: int = 0  # what plain training holds in place of deferred tensors, less their sources
     guessed: int = 0  # the part of `burst` that could not be measured
     # In pieces
     node: int = 0  # its number, counted from the first of the pass
@@ -125,7 +126,7 @@ class CostModel:
             if last >= activation.born:
                 changes[activation.born] += activation.nbytes
                 changes[last + 1] -= activation.nbytes
-        own = np.array([m.carried + m.burst + m.whole for m in self.moments], np.int64)
+        own = np.array([m.carried + m.burst + m.whole + m.deferred for m in self.moments], np.int64)
         own += changes[:-1].cumsum()
         return own
 

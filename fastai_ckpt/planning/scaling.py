@@ -57,6 +57,7 @@ def scaled(costs: CostModel, factor: float, one_sample: float = 0.0) -> CostMode
                 carried=scale(m.carried, m.carried_weights),
                 overhead=scale(m.overhead),
                 whole=scale(m.whole),
+                deferred=scale(m.deferred),
                 try_pieces=None,
                 burst=scale_kernel(m.burst, m.weight_bytes, m.burst_weights),
             )

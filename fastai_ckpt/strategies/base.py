@@ -12,6 +12,7 @@ from typing import ClassVar, TypeVar
 
 from ..backends.base import Backend
 from ..blocks.structure import Block, Structure
+from ..engine.record.deferring import Deferral
 from ..engine.record.recording import Recording
 from ..engine.record.storages import STILL_HELD
 from ..engine.schedule import RECOMPUTE_ONCE, Prediction, Schedule
@@ -99,6 +100,10 @@ class Strategy:
     def minds_other_passes(self) -> bool:
         """Whether it schedules a pass differently if that has to wait beside others."""
         return False
+
+    def deferral(self, workload: Workload) -> Deferral | None:
+        """What to run a few rows at a time, if anything."""
+        return None
 
     def prepare(self, workload: Workload) -> None:
         """Get ready for a forward pass that has no schedule yet."""

@@ -27,6 +27,7 @@ from ..backends.base import Backend
 from ..compat.tensors import bytes_of
 from ..engine.guard.claims import OF_FREE_MEMORY
 from ..engine.limit import ROOMY, Limit
+from ..engine.record.deferring import Deferral, logit_widths
 from ..engine.record.recording import Recording
 from ..engine.schedule import Schedule
 from ..measure.full_device import too_large
@@ -45,6 +46,7 @@ from .base import Strategy, check_strategy
 Choice = Strategy | str | float | None  # a strategy, or a budget in its place
 
 _WORTHWHILE = 0.95  # of a plain step's memory
+_CROWDING = 1 / 8  # of the room for a step: what one tensor may take if it could be run by rows
 _CROWDED = 0.5  # of a device: from there up, holes in its allocator may deny a step its room
 _BUDGET_LIKE = re.compile(r"^\s*([\d.]|min|low)", re.IGNORECASE)  # and not the name of a strategy
 # The budgets that need no number, each with the way to its plan.
@@ -198,6 +200,19 @@ class MemoryAware(Strategy):
     def minds_other_passes(self) -> bool:
         return self.budget == "low"
 
+    def deferral(self, workload: Workload) -> Deferral | None:
+        widths, static = logit_widths(workload.modules), workload.static_memory()
+        if self.exact:
+            return Deferral(widths)
+        # A product by rows is made again for each use, so only if it would crowd the step.
+        room = (self.budget_on(workload.backend) or workload.capacity(static)) - static.resident
+        crowding = 0 if self.budget == "min" else _CROWDING * room
+        return Deferral(widths, crowding * (not self.names_share()), crowding)
+
+    def names_share(self) -> bool:
+        """Whether the user has asked for less memory, however much the device has."""
+        return bool(self.ratio) or isinstance(self.budget, str)
+
     def prepare(self, workload: Workload) -> None:
         workload.backend.expect_crowding(None)
         if not (self.ratio or isinstance(self.budget, str)):
@@ -273,6 +288,9 @@ class BestEffort(MemoryAware):
 
     def __init__(self, exact: bool = True) -> None:
         super().__init__(ratio=0.5, exact=exact)
+
+    def names_share(self) -> bool:
+        return False
 
     def in_place_of_switch(self) -> Strategy:
         return MemoryAware("low", exact=self.exact)  # half would be more than the user had

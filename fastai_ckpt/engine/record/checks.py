@@ -18,14 +18,14 @@ from torch import Tensor
 
 from ...backends.registry import is_plain
 from ...compat.dispatch import unobserved
-from ...compat.tensors import alias, is_weight, tensors_in
+from ...compat.tensors import alias, tensors_in
 from ...errors import CheckpointWarning
 from ..fingerprints import differ, fingerprint
 from ..layouts import layout_of
 from ..operators.facts import Args, Kwargs
 from ..operators.replayable import bar, barred
-from ..pieces.cross_entropy import LEAST_BYTES
 from ..values import Op, resolve
+from .deferring import Deferral
 from .recipes import with_blanks
 from .results import is_by_product
 from .side_effects import vetting_of
@@ -54,13 +54,6 @@ def _run_again(op: Op, args: Args, kwargs: Kwargs, generator: torch.Generator | 
         args = tuple(alias(item) if isinstance(item, Tensor) else item for item in args)
     with unobserved():
         return op.func(*resolve(with_blanks(args, scratch), {}), **options)
-
-
-# %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #f52448b1
-def _is_like_logits(results: list[Tensor], inputs: list[Tensor]) -> bool:
-    """Whether `results` are large, and dwarf the activations that they were made from."""
-    activations = sum(t.nbytes for t in inputs if is_plain(t) and not is_weight(t))
-    return sum(t.nbytes for t in filter(is_plain, results)) >= max(LEAST_BYTES, 6 * activations)
 
 
 # %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #a866ac3f
@@ -149,8 +142,8 @@ def run_once(op: Op, args: Args, kwargs: Kwargs, watch: bool) -> Any:
 class Checks:
     """Runs the ops of a new path. If `trying`, it runs each distinct kernel twice."""
 
-    def __init__(self, trying: bool) -> None:
-        self._trying = trying
+    def __init__(self, trying: bool, deferral: Deferral) -> None:
+        self._trying, self._deferral = trying, deferral
         self._tried: set[Hashable] = set()
 
     def run(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
@@ -173,8 +166,8 @@ class Checks:
         wanted = (self._trying and learning) or not (op.operator.common or op.operator.random)
         if not wanted or op.func is None or op.operator.in_place:
             return False
-        # The gradient of logits is written over them.
-        if not op.operator.foreign and _is_like_logits(tensors_in(result), tensors):
+        # There may be room for only one copy of the logits.
+        if not op.operator.foreign and any(map(self._deferral.is_logits, tensors_in(result))):
             return False
         count = len(self._tried)
         self._tried.add((op.operator, *[(t.dtype, t.shape, t.stride()) for t in tensors]))

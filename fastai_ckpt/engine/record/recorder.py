@@ -6,7 +6,6 @@
 __all__ = ["Recorder"]
 
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #0316283e
-import functools
 from typing import Any
 
 from torch import Tensor
@@ -14,7 +13,6 @@ from torch import Tensor
 from fastai_ckpt.compat.autograd import (
     active_pack_hook,
     outside_custom_function,
-    packed_by,
     pop_saved_hooks,
     push_saved_hooks,
 )
@@ -26,14 +24,15 @@ from ...compat.observer import Observer
 from ...compat.tensors import tensors_in
 from ..guard.room import give_way
 from ..layouts import layout_of
-from ..operators.facts import Args, Kwargs, Operator, describe
+from ..operators.facts import Args, Kwargs, Operator, aten, describe
 from ..operators.fallbacks import EngineChoice
 from ..operators.randomness import RandomState
 from ..operators.replayable import COMPILED, barred
-from ..pieces.cross_entropy import cross_entropy_in_pieces
+from ..pieces.deferred import Deferred
 from ..replay.saves import unpack
 from ..values import Op
 from .checks import Checks, drew_alone, run_once
+from .deferring import Deferral, Deferrer
 from .frame import Frame
 from .functions import Functions
 from .inner_backward import InnerBackward
@@ -111,24 +110,12 @@ def _written(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> Writ
     return [(t, find(t)) for t in operator.written(args, kwargs) if is_plain(t)]
 
 
-# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #d6fdaf08
-def _cross_entropy(tape: Tape, saver: Saver, logits: Tensor, *args: Any) -> Tensor | None:
-    """The loss in pieces. It saves the logits, which in plain training are free to change."""
-    value = tape.storages.find(logits)
-    if value is None or value.external or active_pack_hook() != saver.pack:
-        return None
-    if (loss := cross_entropy_in_pieces(logits, *args)) is not None:
-        save, _ = next(packed_by(loss.grad_fn))
-        save.snapshot = save.value.fingerprint_of(logits)
-    return loss
-
-
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #6c64c043
 class Recorder(Observer):
     """Writes the operators of this thread to `tape`, between `start` and `stop`.
 
     `keep_all` is a reason to replay nothing. With `trying`, new kernels have to repeat themselves.
-    With `pieces`, a large cross-entropy runs a few rows at a time.
+    With a `deferral`, the work on logits runs a few rows at a time.
     """
 
     takes_regions = True
@@ -138,20 +125,20 @@ class Recorder(Observer):
         tape: Tape,
         keep_all: str = "",
         trying: bool = False,
-        pieces: bool = False,
+        deferral: Deferral | None = None,
         known: KnownWrites | None = None,
     ) -> None:
         super().__init__()
         self._tape, self._keep_all = tape, keep_all
-        self._recipes, self._checks = RecipeWriter(tape), Checks(trying)
+        self._recipes, self._checks = RecipeWriter(tape), Checks(trying, deferral or Deferral())
         self._saver, self._meters = Saver(tape), list[Meter]()
         self.before_swap = self._saver.before_swap
         self._unseen = UnseenWrites(tape, known or KnownWrites())
         self._frame = Frame(tape, self._recipes)
         self._results = Results(tape, self._unseen)
         self._functions = Functions(tape, self._recipes, self._results, self._unseen)
-        if pieces:
-            self.cross_entropy = functools.partial(_cross_entropy, tape, self._saver)
+        self._deferrer = Deferrer(tape, deferral or Deferral(), self)
+        self._defers = deferral is not None
 
     def start(self) -> None:
         # A meter's own mode would send each operator through Python a second time.
@@ -159,6 +146,7 @@ class Recorder(Observer):
             self._meters.append(meter)
         super().start()
         self._tape.backward.meanwhile = InnerBackward(self._tape).fetch
+        self._tape.pack_hook = self._saver.pack
         push_saved_hooks(self._saver.pack, unpack)
         if not self._keep_all:
             self._functions.start()
@@ -170,26 +158,40 @@ class Recorder(Observer):
         super().stop()
         while self._meters:
             self._meters.pop().come_back()
-        self._tape.backward.meanwhile = None
+        self._tape.backward.meanwhile = self._tape.pack_hook = None
         self._saver.recent.clear()
         with no_torch_function():
+            self._deferrer.sources.finish()
             self._unseen.finish()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        operator = describe(func)
+        operator, kwargs = describe(func), kwargs or {}
         with no_torch_function():
-            if operator.is_view:
-                if (operator.detaches or operator.reshapes) and is_plain(args[0]):
-                    before_view(self._tape, operator, args[0])
-                if operator.name in ("_conj", "_neg_view"):
-                    self._frame.all_dense = False
-                if not outside_custom_function() and is_plain(args[0]):
-                    self._unseen.note_custom_view(args[0])
-                return operator.func(*args, **kwargs) if kwargs else operator.func(*args)
+            if Deferred in types or (
+                self._defers
+                and not (types or operator.is_view)
+                and self._deferrer.begins(operator, args)
+            ):
+                return self._deferrer.run(func, args, kwargs)
+            return self.observe(operator, args, kwargs, not types)
+
+    def would_defer(self, tensor: Tensor) -> bool:
+        return self._defers and self._deferrer.begins(describe(aten.clone.default), (tensor,))
+
+    def observe(self, operator: Operator, args: Args, kwargs: Kwargs, plain: bool) -> Any:
+        """Run a call, and write it down. If it is `plain`, no argument is of a subclass."""
+        if not operator.is_view:
             idle = operator.overwrites and _copies_onto_itself(operator, args)
-            return args[0] if idle else self._record(operator, args, kwargs or {}, not types)
+            return args[0] if idle else self._record(operator, args, kwargs, plain)
+        if (operator.detaches or operator.reshapes) and is_plain(args[0]):
+            before_view(self._tape, operator, args[0])
+        if operator.name in ("_conj", "_neg_view"):
+            self._frame.all_dense = False
+        if not outside_custom_function() and is_plain(args[0]):
+            self._unseen.note_custom_view(args[0])
+        return operator.func(*args, **kwargs)
 
     def _record(self, operator: Operator, args: Args, kwargs: Kwargs, plain: bool) -> Any:
         self._unseen.before_op(args, kwargs)
@@ -204,6 +206,7 @@ class Recorder(Observer):
             obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
             obstacle = obstacle or self._recipes.write(op, args, kwargs)
         for tensor, old in written:
+            self._deferrer.sources.before_write(tensor)
             before_write(tape, old, tensor)
         if operator.convolves:
             self._saver.release_unread_input(args[0], args[1])

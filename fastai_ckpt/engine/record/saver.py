@@ -12,10 +12,11 @@ from torch import Tensor, nn
 
 from ...backends.registry import is_plain
 from ...compat.autograd import is_builtin, next_sequence_nr, sequence_nr
-from ...compat.dispatch import no_torch_function
+from ...compat.dispatch import no_torch_function, unobserved
 from ...compat.tensors import alias, base_of, is_dense, version
 from ..layouts import fills_storage, layout_of
 from ..operators.packing import SIGNS
+from ..pieces.deferred import Deferred, Outline
 from ..replay.saves import Save
 from ..stores import RECOMPUTED
 from ..values import Blank, Value
@@ -55,10 +56,27 @@ class Saver:
                 save = Save(tape.backward, tape.cursor.block, tensor, tensor, version(tensor))
             elif is_dense(tensor) and (value := self._value_of(tensor)) and not value.external:
                 save = self._pack_activation(value, tensor)
+            elif isinstance(tensor, Deferred):
+                save = self._pack_deferred(tensor)
             else:
                 save = as_it_is(tape, tensor)
         self.recent.append((id(tensor), save))
         return save
+
+    def _pack_deferred(self, tensor: Deferred) -> Save:
+        """Save its sources in its place. Plain training would let those change, so we copy them."""
+        with unobserved():
+            if tensor.memory.formula is None:
+                return self.pack(alias(tensor.ordinary()))
+        outline, contents = Outline.of(tensor)
+        parts = [self.pack(content.tensor) for content in contents]
+        for part, content in zip(parts, contents, strict=True):
+            if part.value is not None:
+                known = content.fingerprint
+                part.snapshot = (
+                    part.value.fingerprint_of(content.tensor) if known is None else known
+                )
+        return Save(self._tape.backward, self._tape.cursor.block, outline=outline, parts=parts)
 
     def _value_of(self, tensor: Tensor) -> Value | None:
         """The value that `tensor` holds. One that this pass made out of our sight counts too."""

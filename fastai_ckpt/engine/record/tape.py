@@ -49,6 +49,7 @@ class Tape:
         self.storages, self.saves = Storages(self.cursor), SaveLog()
         self.claim, self.drops = self.backward.claim, Drops(self.storages)
         self.undo_log: UndoLog | None = None
+        self.pack_hook: object = None  # ours, while the pass is being recorded
         self.first_node, self._segment = next_sequence_nr(), 0
 
     def begin(self, operator: Operator) -> Op:

@@ -7,7 +7,7 @@ __all__ = ["Save", "SaveLog", "standing_in", "substitute_here", "unpack"]
 
 # %% ../../../nbs/source/04_engine/3_replay/02_saves.ipynb #fe6e73ca
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -26,13 +26,15 @@ from fastai_ckpt.compat.autograd import (
 
 from ...compat.dispatch import in_vmap, no_torch_function
 from ...compat.observer import Observer
-from ...compat.tensors import base_of, version, witness
+from ...compat.tensors import alias, base_of, version, witness
 from ...errors import CheckpointError
 from ..fingerprints import Pair, compare
 from ..guard.claims import Claim
 from ..guard.room import insist
 from ..guard.second_order import count_graph
-from ..layouts import Layout, copy_of
+from ..layouts import Layout, copy_of, layout_of
+from ..pieces.deferred import Outline, run
+from ..pieces.rows import Content
 from ..schedule import Substitute
 from ..stores import Kept
 from ..values import Blank, Value
@@ -84,6 +86,9 @@ class Save:
     read_before: bool = False  # a recipe read its value earlier, and may run after its node
     saved_before: bool = False  # another node saved its value earlier
     snapshot: Tensor | None = None  # the fingerprint of its value, if it must not see later writes
+
+    outline: Outline | None = None  # if it is a deferred tensor
+    parts: "Sequence[Save]" = ()  # and then, the saves of its sources
 
     def watch(self) -> None:
         """Follow the version from now on. Most saved tensors die unchanged, and never need to."""
@@ -138,9 +143,26 @@ def _lend(save: Save, value: Value, base: Tensor) -> None:
         value.store = Kept(copy_of(base), copied=True)
 
 
+# %% ../../../nbs/source/04_engine/3_replay/02_saves.ipynb #930d2b1e
+def _content_of(part: Save) -> Content:
+    """A source of a deferred tensor. All the formulas that are alive share one copy of it."""
+    if (value := part.value) is None:
+        return Content(unpack(part))
+    content = value.borrowed() if value.borrowed else None
+    if content is None or layout_of(content.tensor) != part.layout:
+        content = Content(alias(unpack(part)), part.snapshot)
+        value.borrowed = weakref.ref(content)
+    return content
+
+
 # %% ../../../nbs/source/04_engine/3_replay/02_saves.ipynb #a40cea93
 def unpack(save: Save) -> Tensor:
     """Give autograd the tensor that it saved."""
+    if save.outline is not None:
+        # The gradient of `gather` starts as zeros, which no deferred tensor is asked for.
+        if (node := running_node()) is not None and node.name() == "GatherBackward0":
+            substitute_here({sequence_nr(node): run})
+        return save.outline.filled(list(map(_content_of, save.parts)))
     if save.stand_in is not None:
         return save.stand_in(save)
     if (backward := save.backward).expected:
@@ -170,7 +192,7 @@ def unpack(save: Save) -> Tensor:
     else:
         base = backward.rebuild(value)
     if save.snapshot is not None:
-        compare(Pair(save.snapshot, value.fingerprint_of(base), "_log_softmax", save.block))
+        compare(Pair(save.snapshot, value.fingerprint_of(base), "the head", save.block))
     if (save.read_before or save.saved_before) and is_foreign(running_node()):
         _lend(save, value, base)
     return base if save.layout is value.layout else value.view(base, save.layout)

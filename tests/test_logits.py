@@ -1,0 +1,312 @@
+"""Deferred logits: the bits of plain training from one copy, for whoever reads them."""
+
+import contextlib
+import copy
+import pickle
+import warnings
+
+import pytest
+import torch
+import torch.nn.functional as F
+from fastai.losses import CrossEntropyLossFlat, LabelSmoothingCrossEntropyFlat
+from fastai.torch_core import TensorBase
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from benchmarks.measure import peak_bytes
+from fastai_ckpt import BudgetError, CheckpointError, GradientCheckpointCallback
+from fastai_ckpt.engine.pieces.deferred import Deferred
+from tests.helpers import (
+    Lambda,
+    assert_identical,
+    assert_trains_alike,
+    loss_of,
+    mlp,
+    seed,
+    step_peak,
+    train,
+)
+from tests.learners import assert_same_outcome, image_learner, true_peak
+from tests.test_pieces import all_in_pieces, dtypes, planned, threads
+
+pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
+STEPS = {
+    "float": lambda logits: logits.float(),
+    "soft cap": lambda logits: (logits / 3).tanh() * 3,
+    "scale": lambda logits: logits * 0.7,
+    "scale in place": lambda logits: (logits * 1).div_(0.7),
+    "shift": lambda logits: logits[:, :-1].contiguous(),
+    "shift, as a view": lambda logits: logits[:, 1:],
+    "first sample": lambda logits: logits[0][None],
+}
+
+
+def entropy(logits, target, **options):
+    return F.cross_entropy(logits.flatten(0, 1), target.flatten(), ignore_index=3, **options)
+
+
+def class_weights(logits):
+    return torch.rand(logits.shape[-1], dtype=logits.dtype)
+
+
+LOSSES = {
+    "mean": entropy,
+    "sum": lambda x, y: entropy(x, y, reduction="sum") / 7,
+    "each token": lambda x, y: (entropy(x, y, reduction="none") * torch.rand(y.numel())).sum(),
+    "weights": lambda x, y: entropy(x, y, weight=class_weights(x)),
+    "smoothing": lambda x, y: entropy(x, y, label_smoothing=0.1),
+    "both": lambda x, y: entropy(x, y, weight=class_weights(x), label_smoothing=0.1),
+    "gather": lambda x, y: x.log_softmax(-1).gather(-1, y[..., None]).sum(),
+    "twice": lambda x, y: entropy(x, y) + entropy(x[:, 1:], y[:, :-1]),
+    "z-loss": lambda x, y: entropy(x, y) + x.logsumexp(-1).square().mean(),
+    "distilled": lambda x, y: F.kl_div(x.log_softmax(-1), torch.rand_like(x), reduction="sum"),
+    "transposed": lambda x, y: F.cross_entropy(x.transpose(1, 2), y),
+    "fastai": lambda x, y: CrossEntropyLossFlat()(x, TensorBase(y)),
+    "fastai's smoothing": lambda x, y: LabelSmoothingCrossEntropyFlat()(x, TensorBase(y)),
+}
+
+
+def with_head(loss, steps=(), classes=50, dtype=torch.float32, width=8):
+    def forward(module, x):
+        logits = module.head(module.body(x))
+        for step in steps:
+            logits = STEPS[step](logits)
+        return loss(logits, torch.randint(classes, logits.shape[:2]))
+
+    return Lambda(forward, body=mlp(1, width), head=nn.Linear(width, classes)).to(dtype)
+
+
+@settings(max_examples=150)
+@given(
+    st.tuples(st.integers(1, 3), st.integers(6, 400)),
+    st.integers(17, 300),
+    dtypes,
+    threads,
+    st.lists(st.sampled_from(list(STEPS)), max_size=3),
+    st.sampled_from(list(LOSSES)),
+    st.sampled_from([False, False, False, True]),
+)
+def test_any_way_to_a_loss_is_identical(shape, classes, dtype, count, steps, loss, penalty):
+    def step(model):
+        value = model(x := torch.randn(*shape, 8, dtype=dtype, requires_grad=True))
+        return (
+            value + loss_of(torch.autograd.grad(value, x, create_graph=True)[0])
+            if penalty
+            else value
+        )
+
+    torch.set_num_threads(count)
+    with all_in_pieces():
+        make = lambda: with_head(LOSSES[loss], steps, classes, dtype)  # noqa: E731
+        assert_trains_alike(make, planned(budget="min"), step, steps=2, replays=False)
+
+
+@pytest.mark.parametrize(
+    ("loss", "steps"),
+    [
+        ("mean", ["soft cap", "float", "shift"]),
+        ("sum", ["scale", "float"]),
+        ("both", ["float"]),
+        ("smoothing", ["float"]),
+        ("gather", ["shift, as a view", "float"]),
+        ("twice", ["float"]),
+        ("fastai", ["float"]),
+    ],
+)
+def test_it_takes_one_half_precision_copy(loss, steps):
+    x = torch.randn(2, 512, 8, dtype=torch.bfloat16)
+    model = planned(budget="low")(with_head(LOSSES[loss], steps, 4001, x.dtype))
+    peak, static = step_peak(model, x), model.plan.footprint.resident
+    assert peak < 1.7 * 1024 * 4001 * 2
+    assert 0.99 * peak <= model.plan.peak_bytes - static <= 1.15 * peak
+
+
+class ByPointer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        assert type(x) is torch.Tensor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        assert type(gradient) is torch.Tensor
+        return gradient
+
+
+READERS = {
+    "argmax": lambda logits: logits[:, :-1].contiguous().argmax(-1),
+    "a few rows": lambda logits: logits[0, :2].softmax(-1),
+    "numpy": lambda logits: torch.from_numpy(logits.detach().numpy()),
+    "tolist": lambda logits: torch.tensor(logits.tolist()),
+    "repr": lambda logits: torch.tensor(list(repr(logits.detach()).encode())),
+    "pickle": lambda logits: pickle.loads(pickle.dumps(logits.detach())),
+    "deepcopy": lambda logits: copy.deepcopy(logits.detach()),
+    "a write": lambda logits: (logits.detach()[:, 0].zero_(), logits)[1],
+    "a custom function": ByPointer.apply,
+    "the gradient": lambda logits: logits.retain_grad() or logits,
+}
+
+
+@pytest.mark.parametrize("when", ["in the pass", "after the step"])
+@pytest.mark.parametrize("how", READERS)
+def test_whoever_reads_the_logits_gets_them(how, when):
+    def outcome(wrap):
+        def loss(logits, target):
+            kinds.append(type(logits))
+            value = entropy(logits, target)
+            seen.append(READERS[how](logits) if when == "in the pass" else logits)
+            return value
+
+        seed()
+        seen, x = [], torch.randn(2, 40, 8, dtype=torch.bfloat16)
+        trained = train(wrap(with_head(loss, ["float"], dtype=x.dtype)), lambda model: model(x), 2)
+        if how == "the gradient" and when == "in the pass":
+            seen = [each.grad for each in seen]
+        readable = when == "after the step" and how != "a custom function"
+        return trained + [READERS[how](each) if readable else each for each in seen]
+
+    kinds = []
+    with all_in_pieces():
+        assert_identical(outcome(planned(budget="min")), outcome(lambda model: model))
+    assert kinds == [Deferred] * 2 + [torch.Tensor] * 2
+
+
+@pytest.mark.parametrize("when", ["in the pass", "after it"])
+def test_a_cast_keeps_its_values_when_its_source_changes(when):
+    def forward(module, x):
+        cast = (logits := module.head(x)).double()
+        if when == "in the pass":
+            logits.detach().zero_()
+        return logits, cast
+
+    def step(model):
+        logits, cast = model(torch.randn(64, 8))
+        logits.detach().zero_()
+        return F.cross_entropy(cast, torch.arange(64))
+
+    with all_in_pieces():
+        make = lambda: Lambda(forward, head=nn.Linear(8, 64))  # noqa: E731
+        assert_trains_alike(make, planned(budget="min"), step, replays=False)
+
+
+def gradients_of(model, x):
+    for _ in range(2):
+        model.zero_grad()
+        torch.manual_seed(1)
+        peak = peak_bytes(lambda: model(x).backward())
+    return peak, [weight.grad for weight in model.parameters()]
+
+
+def gated(width, inner):
+    forward = lambda m, x: x + m.down(F.silu(m.gate(x)) * m.up(x))  # noqa: E731
+    layers = {name: nn.Linear(width, inner) for name in ("gate", "up")}
+    return Lambda(forward, down=nn.Linear(inner, width), **layers)
+
+
+@pytest.mark.parametrize("part", ["head", "feed-forward"])
+def test_with_exact_false_a_wide_product_is_never_made(part):
+    def make():
+        seed()
+        model = with_head(entropy, classes=2000 if part == "head" else 20)
+        model.body = nn.Sequential(*[gated(8, 16 if part == "head" else 2000) for _ in range(2)])
+        return model
+
+    x, wide = torch.randn(2, 1024, 8), 2048 * 2000 * 4
+    peak, ours = gradients_of(planned(budget="min", exact=False)(make()), x)
+    assert peak < (0.4 if part == "head" else 1.6) * wide
+    torch.testing.assert_close(ours, gradients_of(make(), x)[1], rtol=1e-3, atol=1e-5)
+
+
+def test_with_exact_false_a_step_that_has_room_keeps_its_bits():
+    make = lambda: with_head(entropy, classes=4000)  # noqa: E731
+    step = lambda model: model(torch.randn(2, 256, 8))  # noqa: E731
+    assert_trains_alike(make, planned(budget="2GB", exact=False), step, replays=False)
+
+
+CHANGES = {
+    "in place": lambda logits: logits.detach().div_(2),
+    "through data": lambda logits: logits.data.div_(2),
+    "through numpy": lambda logits: logits.detach().numpy().fill(0),
+}
+
+
+@pytest.mark.parametrize("when", ["in the pass", "after it"])
+@pytest.mark.parametrize("how", CHANGES)
+def test_logits_may_be_changed_after_their_loss(how, when):
+    def forward(module, x):
+        loss = F.cross_entropy(logits := module.head(x), torch.arange(64))
+        nodes.append(loss.grad_fn._raw_saved_self.data)
+        if when == "in the pass":
+            CHANGES[how](logits)
+        return loss, logits
+
+    def step(model):
+        loss, logits = model(torch.randn(64, 8))
+        if when == "after it":
+            CHANGES[how](logits)
+        return loss
+
+    nodes, make = [], lambda: Lambda(forward, head=nn.Linear(8, 64))
+    unseen = (how, when) == ("through numpy", "in the pass")
+    with all_in_pieces(), pytest.raises(CheckpointError) if unseen else contextlib.nullcontext():
+        assert_trains_alike(make, planned(budget="min"), step, replays=False)
+    assert nodes[-1].outline
+
+
+LOGITS = 512 * 8000 * 4
+
+
+def language_model():
+    loss = lambda m, x: F.cross_entropy(m.head(m.body(x)), torch.arange(len(x)))  # noqa: E731
+    return Lambda(loss, body=mlp(2), head=nn.Linear(16, 8000))
+
+
+def many_classes(*cbs):
+    make = lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(4), nn.Linear(4, 5000))  # noqa: E731
+    learn = image_learner(*cbs, make=make, loaders={"bs": 256, "count": 512, "size": 2})
+    learn.model(learn.dls.one_batch()[0])
+    return learn
+
+
+def test_a_large_vocabulary_takes_one_copy_of_its_logits():
+    x = torch.randn(512, 16)
+    ours = step_peak(planned(ratio=0.42)(language_model()), x)
+    assert ours <= 0.42 * step_peak(language_model(), x)
+
+
+def test_an_aim_is_silent_about_a_longer_batch():
+    model = planned(budget="min")(language_model())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for rows in (300, 310, 320, 330, 512):  # the last is too many shapes to be planned
+            model(torch.randn(rows, 16)).backward()
+
+
+def test_planning_takes_one_copy_of_the_logits_too():
+    model, x = language_model(), torch.randn(512, 16)
+    with pytest.raises(BudgetError) as refusal:
+        planned(budget="1MB")(model)(x)
+    assert refusal.value.min_budget < 1.5 * LOGITS
+    model = planned(budget=refusal.value.min_budget)(model)
+    assert peak_bytes(lambda: model(x).backward()) < refusal.value.min_budget
+
+
+def test_the_history_counts_a_gradient_once_with_what_it_is_written_over():
+    def make():
+        return nn.Sequential(nn.Flatten(), nn.Linear(12, 16), language_model())
+
+    callback = GradientCheckpointCallback("min")
+    learn = image_learner(callback, make=make, loaders={"bs": 512, "count": 512, "size": 2})
+    learn.loss_func, learn.metrics = lambda loss, _: loss, []
+    learn.dls.valid = learn.dls.valid.new(dataset=[], n=0)
+    truth = true_peak(learn)
+    assert callback.history.peak_bytes.max() == pytest.approx(truth, rel=0.25)
+
+
+def test_a_learners_loss_is_cut_too():
+    callback = GradientCheckpointCallback("min")
+    assert_same_outcome(
+        many_classes, lambda: many_classes(callback), lambda learn: learn.fit(1), replays=False
+    )
+    assert callback.plan.plain_peak_bytes - callback.plan.peak_bytes > 0.9 * 256 * 5000 * 4
