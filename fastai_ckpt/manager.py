@@ -45,13 +45,14 @@ class _Attachment:
         budget: str | float | None = None,
         ratio: float | None = None,
         exact: bool = True,
+        offload: bool = True,
         memory_threshold: str | float | None = None,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
         check_supported(all_modules(model))
         self.model, self._holdings = model, Holdings(_threshold(memory_threshold))
-        chosen = strategy_from(strategy, budget, ratio, exact)
+        chosen = strategy_from(strategy, budget, ratio, exact, offload)
         self._checkpointer = Checkpointer(chosen or BestEffort())
         self._blocks = self._checkpointer.bind(model).blocks
         self._planned: set[str] = set()  # the blocks whose inputs the last plan kept

@@ -109,6 +109,7 @@ class CheckpointModule(nn.Module):
         budget: str | float | None = None,
         ratio: float | None = None,
         exact: bool = True,
+        offload: bool = True,
         num_segments: int | None = None,
     ) -> None:
         super().__init__()
@@ -116,7 +117,7 @@ class CheckpointModule(nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not {module!r}")
         counts = num_segments is None and _is_count(strategy)
         count, chosen = (strategy, None) if counts else (num_segments, strategy)
-        chosen = strategy_from(chosen, budget, ratio, exact)
+        chosen = strategy_from(chosen, budget, ratio, exact, offload)
         self.module, self.training = module, module.training
         self._checkpointer = Checkpointer(_strategy_for(module, chosen, count))
         self._checkpointer.bind(module)

@@ -47,7 +47,7 @@ def entropy(logits, target, **options):
 
 
 def class_weights(logits):
-    return torch.rand(logits.shape[-1], dtype=logits.dtype)
+    return torch.rand(40, dtype=logits.dtype)[torch.randint(40, logits.shape[-1:])]
 
 
 LOSSES = {

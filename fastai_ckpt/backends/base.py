@@ -14,6 +14,7 @@ import torch
 from ..compat.flags import KernelFlags
 from ..errors import CheckpointError
 from .instruments import Gauge, Meter, Residents, Stopwatch
+from .link import Link
 
 # %% ../../nbs/source/03_backends/01_base.ipynb #3a74e8f4
 IN_BACKWARD = "a kernel of the backward pass"  # a cause of a failed allocation
@@ -96,6 +97,11 @@ class Backend:
     def flags(self) -> KernelFlags:
         """The flags that choose among its kernels."""
         return KernelFlags()
+
+    @functools.cached_property
+    def link(self) -> Link | None:
+        """Its way to the host's memory, if that is other memory than its own."""
+        return None
 
     def half(self) -> torch.dtype | None:
         """The dtype of mixed precision, if it is fast here. fastai serves only `float16`."""

@@ -18,7 +18,9 @@ from ..compat.flags import KernelFlags, precision_switches, switch
 from ..compat.private import look_up
 from ..sizes import format_size
 from .base import IN_BACKWARD, Backend
+from .cpu import host_free
 from .instruments import Gauge, Meter, Reading, Residents, Stopwatch
+from .link import Link
 
 # %% ../../nbs/source/03_backends/06_cuda.ipynb #df61c231
 _SWITCHES = """
@@ -179,6 +181,11 @@ class CudaBackend(Backend):
     @functools.cached_property
     def flags(self) -> KernelFlags:
         return KernelFlags(*map(switch, _SWITCHES.split()), *precision_switches("cuda"))
+
+    @functools.cached_property
+    def link(self) -> Link | None:
+        shares_memory = torch.cuda.get_device_properties(self.device).is_integrated
+        return None if shares_memory else Link(self.device, host_free)
 
     def half(self) -> torch.dtype | None:
         return torch.float16

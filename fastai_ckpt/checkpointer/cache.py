@@ -40,7 +40,7 @@ class PlanKey:
     @classmethod
     def of(cls, workload: Workload) -> Self:
         """The key of the step that `workload` is about to take."""
-        inputs = workload.inputs
+        inputs, link = workload.inputs, workload.backend.link
         with no_torch_function():
             kind: tuple[list[Any], ...] = (
                 [
@@ -53,7 +53,9 @@ class PlanKey:
                 [
                     workload.loop.optimizer,
                     workload.loop.includes_loss,
+                    workload.loop.frees_gradients,
                     workload.waits,
+                    link and link.pinnable,
                     torch.get_num_threads(),
                     *barred,
                 ],

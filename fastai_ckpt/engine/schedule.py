@@ -5,6 +5,7 @@
 # %% auto #0
 __all__ = [
     "KEEP",
+    "OFFLOAD",
     "PACK",
     "RECOMPUTE_EACH_USE",
     "RECOMPUTE_ONCE",
@@ -30,12 +31,13 @@ class Fate(enum.IntEnum):
 
     KEEP = 0
     PACK = 1  # it is kept in fewer bits
-    RECOMPUTE_ONCE = 2  # and then held until its last use
-    RECOMPUTE_EACH_USE = 3
+    OFFLOAD = 2  # it waits in the host's memory
+    RECOMPUTE_ONCE = 3  # and then held until its last use
+    RECOMPUTE_EACH_USE = 4
 
 
 # %% ../../nbs/source/04_engine/01_schedule.ipynb #1c8a0354
-KEEP, PACK, RECOMPUTE_ONCE, RECOMPUTE_EACH_USE = Fate
+KEEP, PACK, OFFLOAD, RECOMPUTE_ONCE, RECOMPUTE_EACH_USE = Fate
 Timeline = Sequence[
     tuple[str, bool, int, int]
 ]  # a block, whether in backward, plain bytes and ours

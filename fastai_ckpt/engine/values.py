@@ -25,8 +25,8 @@ from .operators.facts import Kwargs, Operator
 from .operators.fallbacks import EngineChoice
 from .operators.packing import Codec
 from .operators.randomness import RandomState
-from .schedule import RECOMPUTE_ONCE, Fate
-from .stores import RECOMPUTED, Kept, Packed, Store
+from .schedule import OFFLOAD, PACK, RECOMPUTE_ONCE, Fate
+from .stores import RECOMPUTED, Kept, Offloaded, Packed, Store
 from .weights import Weight
 
 
@@ -84,10 +84,13 @@ class Value:
         if layout_of(tensor) != self.layout:
             twin.data = on_storage(tensor.untyped_storage(), self.layout)
 
-    def pack(self, tensor: Tensor) -> None:
-        """Store `tensor`, which holds this value, in fewer bits if it can be."""
-        if self.codec is not None:
+    def put_away(self, fate: Fate, tensor: Tensor) -> None:
+        """Pack or offload this value, which `tensor` holds. If that fails, it stays dropped."""
+        if fate is PACK and self.codec is not None:
             self.store = Packed(self.codec, tensor, self.layout)
+        elif fate is OFFLOAD and (link := self.backend.link) is not None:
+            self.store = Offloaded.of(link, tensor, self.layout) or RECOMPUTED
+        if self.store is not RECOMPUTED:
             self.fingerprint = self.fingerprint_of(tensor)
 
 

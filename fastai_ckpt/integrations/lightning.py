@@ -66,7 +66,9 @@ class GradientCheckpointCallback(LoopCallback, Callback):
         holders = vars(trainer)["callbacks"]
         with ExitStack() as stack:
             wrap_method(module, "training_step", checkpointed, stack)
-            return self._batch(module, optimizer, holders, batch, place, lambda: run(*args))
+            # Lightning frees the last step's gradients only after this forward pass.
+            train = functools.partial(run, *args)
+            return self._batch(module, optimizer, holders, batch, place, train, accumulates=True)
 
     def _validate(self, module: LightningModule, run: Callable[[], Any]) -> Any:
         with self._validating(module, "Lower the batch size of its loader."):

@@ -69,10 +69,11 @@ class LoopCallback:
         budget: str | float | None = None,
         ratio: float | None = None,
         exact: bool = True,
+        offload: bool = True,
         enabled: bool = True,
         log_memory: bool = True,
     ) -> None:
-        self.strategy = strategy_from(strategy, budget, ratio, exact) or BestEffort()
+        self.strategy = strategy_from(strategy, budget, ratio, exact, offload) or BestEffort()
         self.enabled, self.log_memory = enabled, log_memory
         self._checkpointer, self._history = Checkpointer(self.strategy), History()
 
@@ -113,11 +114,14 @@ class LoopCallback:
         batch: object,
         place: tuple[int, int],
         train: Callable[[], _T],
+        accumulates: bool,
     ) -> _T:
         """Call `train` for one batch. `holders` may have tensors, such as a teacher's weights."""
         if self._loop is None:
             others = functools.partial(held_by, [each for each in holders if each is not self])
-            self._loop = Loop(measure_optimizer(optimizer), others=others)
+            self._loop = Loop(
+                measure_optimizer(optimizer), others=others, frees_gradients=not accumulates
+            )
             self._meter = _meter_for(model, self._loop)
         workload = Workload(all_modules(model), held_tensors(batch), self._loop)
         meter = self._meter if self.log_memory else Meter()

@@ -32,11 +32,17 @@ def switched_on(modules: list[nn.Module]) -> list[nn.Module]:
     return [module for module in modules if vars(module).get("gradient_checkpointing") is True]
 
 
-# %% ../../nbs/source/14_integrations/own_switch.ipynb #622ac9a4
-def _does_more(module: nn.Module) -> bool:
-    """Whether the switch of `module` calls something else than PyTorch's plain `checkpoint`."""
+# %% ../../nbs/source/14_integrations/own_switch.ipynb #46e18ee3
+def _function_of(module: nn.Module) -> Any:
+    """What the switch of `module` calls."""
     function = vars(module).get("_gradient_checkpointing_func", checkpoint)
-    return getattr(function, "func", function) is not checkpoint
+    return getattr(function, "func", function)
+
+
+# %% ../../nbs/source/14_integrations/own_switch.ipynb #1fb57efc
+def _offloads(function: Any) -> bool:
+    """Whether it is the function that transformers' `offload=True` installs."""
+    return getattr(function, "__qualname__", "").endswith("_enable.<locals>.checkpoint_func")
 
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #72492798
@@ -54,7 +60,8 @@ def _watch(layer: nn.Module, running: ForwardPass, give_up: Callable[[str], None
         made = values[starts.pop() :]
         made = [v for v in made if v.reason not in ("", CHECKPOINT) and v.store.tensor is not None]
         with no_torch_function():
-            most = _MOST_KEPT * bytes_of(tensor_leaves(output)[:1])
+            most = bytes_of(tensor_leaves(output)[:1])
+        most = most // 4 if running.workload.offloads else _MOST_KEPT * most
         if (kept := sum(value.nbytes for value in made)) > most > 0:
             largest = max(made, key=lambda value: value.nbytes)
             give_up(f"{largest.block!r} would keep {format_size(kept)}, since {largest.reason}")
@@ -78,7 +85,11 @@ class OwnSwitch:
         replays = running.workload.backend.supported and not isinstance(running, CompiledPass)
         with ExitStack() as stack:
             if switched and replays and not running.is_over:
-                if any(map(_does_more, switched)):
+                others = set(map(_function_of, switched)) - {checkpoint}
+                can_offload = running.scheduler.strategy.offload and running.workload.backend.link
+                if others and can_offload and all(map(_offloads, others)):
+                    running.workload.offloads = True
+                elif others:
                     self.stays_on = "it offloads, or has a function of its own"
                 if self.stays_on:
                     self._give_up(running, self.stays_on)

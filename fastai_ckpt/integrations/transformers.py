@@ -78,6 +78,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
         holders = [each for each in vars(trainer).values() if isinstance(each, nn.Module | Tensor)]
         holders += trainer.callback_handler.callbacks
         place = int(trainer.state.epoch or 0), trainer.state.global_step
+        accumulates = trainer.args.gradient_accumulation_steps > 1
         extra_pass = functools.partial(self._pass, model, to_loss=False)
         train = functools.partial(step, model, inputs, *args, **kwargs)
         with ExitStack() as stack:
@@ -87,7 +88,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
                 stack.callback((extra := ExtraPasses(model, self._checkpointer, extra_pass)).detach)
                 extra.attach()
             self._passes = 0
-            loss = self._batch(model, optimizer, holders, inputs, place, train)
+            loss = self._batch(model, optimizer, holders, inputs, place, train, accumulates)
         if self._on and not self._passes:
             self._checkpointer.scheduler.warn_once(_UNSEEN)
         return loss

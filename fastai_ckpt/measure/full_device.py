@@ -21,6 +21,7 @@ from .workload import Workload
 
 # %% ../../nbs/source/07_measure/08_full_device.ipynb #8b35fc5d
 _T = TypeVar("_T")
+_ONE_TENSOR = 0.6  # of the room for a step: what its largest tensor can safely take
 
 
 # %% ../../nbs/source/07_measure/08_full_device.ipynb #19569d2a
@@ -29,7 +30,9 @@ class DeviceFullError(BudgetError, torch.OutOfMemoryError):
 
 
 # %% ../../nbs/source/07_measure/08_full_device.ipynb #f4a48d6a
-def too_large(workload: Workload, static: StaticMemory, capacity: int, why: str) -> DeviceFullError:
+def too_large(
+    workload: Workload, static: StaticMemory, capacity: int, why: str, shorter: str = ""
+) -> DeviceFullError:
     """The error for a step that doesn't fit the `capacity` that the device has for our tensors."""
     parts = {
         "weights": static.weights,
@@ -42,7 +45,7 @@ def too_large(workload: Workload, static: StaticMemory, capacity: int, why: str)
     if (left := capacity - sum(parts.values()) - static.stepping * workload.knows_optimizer) > 0:
         fix = (
             f"That leaves {format_size(left)}, which is too little for the batch {shapes}. Lower "
-            "the batch size, the sequence length or the image size."
+            f"the batch size, the sequence length or the image size.{shorter}"
         )
     else:
         fix = (
@@ -68,6 +71,13 @@ def _let_go(error: BaseException) -> None:
         torch.ones((), requires_grad=True).backward()
 
 
+# %% ../../nbs/source/07_measure/08_full_device.ipynb #78ecc8e9
+def _bytes_in(request: str) -> float:
+    """The size that an allocator's message gives, such as `1.5 GiB` or `4096 bytes`."""
+    number, unit = request.split()
+    return max(float(number) * 1024 ** "bKMG".find(unit[0]), 1)  # type: ignore[no-any-return]
+
+
 # %% ../../nbs/source/07_measure/08_full_device.ipynb #9f86cefb
 def explained(workload: Workload, work: Callable[[], _T], has_budget: bool = False) -> _T:
     """Call `work`. If it runs out of memory, say what is too large; and leave no tensor behind.
@@ -88,5 +98,9 @@ def explained(workload: Workload, work: Callable[[], _T], has_budget: bool = Fal
         raise error
     request = re.search(r"allocate (\d[\d.]* \w+)", str(error))
     why = f"it found no room for {request[1] if request else 'a tensor'}"
-    static = workload.static_memory()
-    raise too_large(workload, static, workload.capacity(static), why) from error
+    capacity = workload.capacity(static := workload.static_memory())
+    # One tensor that takes most of the room, as logits do, tells how much shorter would fit.
+    share = _ONE_TENSOR * (capacity - static.resident) / _bytes_in(request[1]) if request else 0
+    length = int(workload.length * share) if 0 < share < 1 else 0
+    shorter = f" Sequences of about {length:,} tokens would fit." * bool(length)
+    raise too_large(workload, static, capacity, why, shorter) from error

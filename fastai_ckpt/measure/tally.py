@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from ..engine.record.recording import Recording
 from ..engine.record.storages import CHECKPOINT
-from ..engine.stores import RECOMPUTED
+from ..engine.stores import RECOMPUTED, Offloaded
 from ..engine.values import Op, Value
 
 
@@ -24,6 +24,7 @@ class Tally:
     dropped: Counter[str] = field(default_factory=Counter)
     seconds: dict[str, float] = field(default_factory=dict)  # of replay
     forced: Counter[tuple[str, str]] = field(default_factory=Counter)  # bytes by block and reason
+    offloaded: int = 0  # bytes that wait on the host
 
 
 # %% ../../nbs/source/07_measure/05_tally.ipynb #d8465461
@@ -39,6 +40,7 @@ def count_activations(recording: Recording) -> Tally:
         kept = 0
         if value in needed and value.recipe is not None and value.store.tensor is None:
             kept = value.store.nbytes
+            tally.offloaded += value.nbytes * isinstance(value.store, Offloaded)
             if value.store is RECOMPUTED and value.recipe not in replayed:
                 replayed.add(value.recipe)
                 needed.update(value.recipe.inputs)

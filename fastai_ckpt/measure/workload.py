@@ -9,7 +9,7 @@ __all__ = ["Loop", "Workload", "held_by"]
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,7 @@ from ..compat.modules import buffers_of, in_data_parallel, parameters_of
 from ..compat.tensors import bytes_of, tensor_leaves
 from ..engine.record.recording import Recording
 from ..engine.replay.pending import optimizers
+from ..planning.cost_model import Host
 from ..planning.forecast import Forecast
 from ..planning.memory import OptimizerMemory, StaticMemory
 from ..planning.progress import Progress
@@ -69,6 +70,7 @@ class Loop:
     loaded: Sequence[Tensor] = ()  # the batch, before callbacks such as MixUp replaced it
     others: Callable[[], list[Tensor]] = list  # what its callbacks hold, such as a teacher
     includes_loss: bool = True  # in the forward pass
+    frees_gradients: bool = False  # after each backward pass, since it accumulates none
 
 
 # %% ../../nbs/source/07_measure/06_workload.ipynb #92ab1485
@@ -85,10 +87,20 @@ class Workload:
             self.inputs = [t for t in inputs if t.layout is torch.strided and not t.is_nested]
             self.backend = backend_of(self.parameters or self.inputs)
         self.whole = self._in_loop  # the modules are all that trains
+        self.offloads = False  # the model's own switch, which we stand in for, would have
         self.waits = False  # beside other passes of the same step
         self.knows_optimizer = self._in_loop  # or its figures are a cautious guess
         self.allocated = self.backend.allocated()  # outside any forward pass, once that is known
         self._buckets = in_data_parallel()
+
+    @property
+    def length(self) -> int:
+        """The length of the sequences, if the batch is of tokens; otherwise 0."""
+        first = self.inputs[0] if self.inputs else None
+        is_tokens = (
+            first is not None and first.dim() == 2 and first.dtype in (torch.long, torch.int)
+        )
+        return first.shape[1] if first is not None and is_tokens else 0
 
     def _bytes_here(self, tensors: Iterable[Tensor]) -> int:
         with no_torch_function():
@@ -98,7 +110,8 @@ class Workload:
         """The bytes of the gradients that the backward pass will allocate."""
         with no_torch_function():
             weights = [p for p in self.parameters if p.requires_grad and p.is_leaf]
-            return sum([p.nbytes for p in weights if p.grad is None and not is_lazy(p)])
+            missing = {id(p): p.nbytes for p in weights if p.grad is None and not is_lazy(p)}
+            return sum(missing.values())
 
     def state_bytes(self) -> int:
         """The bytes of the optimizer's state so far."""
@@ -145,4 +158,10 @@ class Workload:
         costs.loss_bytes = 0 if self.loop.includes_loss else _loss_allowance(recording.outputs)
         costs.waits = self.waits
         bs = next((len(tensor) for tensor in self.inputs if tensor.dim()), 1)
-        return Forecast(costs, self.static_memory(), self.backend.fragmentation, max(bs, 1))
+        if (link := self.backend.link) is not None:
+            costs.host = Host(link.room(), lambda: link.seconds_per_byte, self.offloads)
+        static = self.static_memory()
+        # DDP's buckets are never freed, and the passes of one step share its gradients.
+        frees = self.loop.frees_gradients and static.gradients <= self.missing_gradients()
+        forecast = Forecast(costs, static, self.backend.fragmentation, max(bs, 1))
+        return replace(forecast, length=self.length, frees_gradients=frees and not self.waits)

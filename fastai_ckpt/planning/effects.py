@@ -6,7 +6,15 @@
 __all__ = ["Effects"]
 
 # %% ../../nbs/source/06_planning/04_effects.ipynb #e39bbe08
-from ..engine.schedule import KEEP, PACK, RECOMPUTE_EACH_USE, RECOMPUTE_ONCE, Fate
+from fastai_ckpt.engine.schedule import (
+    KEEP,
+    OFFLOAD,
+    PACK,
+    RECOMPUTE_EACH_USE,
+    RECOMPUTE_ONCE,
+    Fate,
+)
+
 from .cost_model import Activation, CostModel
 from .profile import NO_EFFECT, Effect
 
@@ -76,7 +84,8 @@ class Effects:
                 held.append((min(reads), node_end[max(reads)], nbytes))
                 events += _donated(activation, node_end[max(reads)])
                 continue
-            if fate is PACK and (packing := activation.packing) and reads:
+            packing = activation.packing if fate is PACK else activation.offloading
+            if fate <= OFFLOAD and packing and reads:
                 served = saves if packing.signs_only else reads
                 first, last = min(served), node_end[max(served)]
                 seconds += packing.seconds

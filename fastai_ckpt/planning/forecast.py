@@ -14,6 +14,9 @@ from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..engine.schedule import Fate, Prediction, Timeline
 from .cost_model import CostModel
 from .memory import StaticMemory
@@ -37,6 +40,8 @@ class Forecast:
     fragmentation: float  # the room that each byte of a tensor takes on the device
     bs: int
     exact: bool = True  # or pieces may round differently
+    length: int = 0  # of its sequences, if the batch is of tokens
+    frees_gradients: bool = False  # each step starts with none, though they count as static
 
     @functools.cached_property
     def costs(self) -> CostModel:
@@ -44,9 +49,23 @@ class Forecast:
         return self.step.with_loss(self.step.loss_bytes)
 
     @functools.cached_property
+    def gradients_to_come(self) -> NDArray[np.int64]:
+        """At each moment, the bytes of static memory that the backward pass has yet to allocate."""
+        finished = np.array([moment.gradients for moment in self.step.moments], np.int64)
+        return np.maximum(self.static.gradients - finished, 0) * self.frees_gradients
+
+    def step_peak(self, profile: NDArray[np.int64]) -> int:
+        """The most that a step with this `profile` takes beyond the static memory."""
+        return max(int((profile - self.gradients_to_come).max()), 0)
+
+    def planning_peak(self) -> int:
+        """The same for measuring the step, which keeps no gradient."""
+        return self.costs.planning_peak() - int(self.gradients_to_come[0])
+
+    @functools.cached_property
     def plain_peak(self) -> int:
         """The predicted peak of all tensor memory in plain training."""
-        return self.total(int(self.costs.plain_profile().max()))
+        return self.total(self.step_peak(self.costs.plain_profile()))
 
     def total(self, step_peak: int) -> int:
         """The peak of all tensor memory, given that of the step itself."""
@@ -57,16 +76,15 @@ class Forecast:
 
     def peak(self, simulation: Simulation) -> int:
         """The predicted peak of all tensor memory under a plan, its first step included."""
-        return self.total(max(simulation.peak, self.costs.planning_peak()))
+        return self.total(max(self.step_peak(simulation.profile), self.planning_peak()))
 
     def timeline(self, plan: Simulation) -> Timeline:
         """All tensor memory at each moment of the step, in plain training and under `plan`."""
-        costs, resident = plan.costs, self.static.resident
-        levels = zip(
-            costs.moments, costs.plain_profile().tolist(), plan.profile.tolist(), strict=True
-        )
+        costs, static = plan.costs, self.static.resident - self.gradients_to_come
+        totals = [(static + each).tolist() for each in (costs.plain_profile(), plan.profile)]
+        levels = zip(costs.moments, *totals, strict=True)
         return [
-            (moment.block, at >= costs.turn, resident + plain, resident + ours)
+            (moment.block, at >= costs.turn, plain, ours)
             for at, (moment, plain, ours) in enumerate(levels)
         ]
 
@@ -100,7 +118,9 @@ class Forecast:
         """The forecast for a batch that is `factor` times as large."""
         static = dataclasses.replace(self.static, batch=math.ceil(self.static.batch * factor))
         step = scaled(self.step, factor, 1 / self.bs)
-        return Forecast(step, static, self.fragmentation, max(round(self.bs * factor), 1))
+        return dataclasses.replace(
+            self, step=step, static=static, bs=max(round(self.bs * factor), 1)
+        )
 
     def largest_batch(
         self, budget: int, fates: Mapping[int, Fate] | None, progress: Progress

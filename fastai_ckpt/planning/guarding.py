@@ -41,7 +41,8 @@ def describe_step(limit: Limit, forecast: Forecast, plan: Simulation) -> Limit:
     )  # other shapes get none
     limit.needs = by_block, Needs(*map(max, zip(*by_block.values(), strict=True)))
     limit.fixed = 3 * max(moment.weight_bytes for moment in costs.moments)
-    limit.peak, limit.least = plan.peak, min(costs.planning_peak(), plan.peak)
+    limit.peak = plan.peak if limit.budget is None else forecast.step_peak(plan.profile)
+    limit.least = min(costs.planning_peak(), limit.peak)
     limit.inference = int(Profile(costs).bytes[: costs.turn + 1].max())
     limit.saved = sum(each.nbytes for each in costs.activations if each.saved_at)
     limit.largest = max([each.nbytes for each in costs.activations] + [1])

@@ -5,6 +5,7 @@
 # %% auto #0
 __all__ = [
     "below_blocks",
+    "if_shorter",
     "lowest",
     "refuse_budget",
     "refuse_ratio",
@@ -16,6 +17,7 @@ __all__ = [
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #a06a67c1
 import math
+from dataclasses import replace
 
 import numpy as np
 
@@ -26,7 +28,7 @@ from .forecast import Forecast
 from .pieces import in_pieces
 from .progress import Progress
 from .search import fastest, leanest, relaxed
-from .segments import by_blocks, profile_of_torch
+from .segments import by_blocks, profile_of_torch, with_offloading
 from .simulate import Simulation
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #41d073bd
@@ -35,9 +37,11 @@ _BELOW_BLOCKS = (0.9, 0.93, 0.96, 1)  # of their peak: the aim, and what it yiel
 _SLACK = 1.002  # on a budget that we suggest: the next run may hold a few more small tensors
 
 
-# %% ../../nbs/source/06_planning/12_limits.ipynb #4c3c07bd
+# %% ../../nbs/source/06_planning/12_limits.ipynb #3f344d09
 def _fastest(costs: CostModel, limit: int, exact: bool, progress: Progress) -> Simulation:
-    """As `fastest`, with kernels in pieces if `limit` is near the floor or can't be met without."""
+    """As `fastest`, with the host and with pieces if `limit` is low or can't be met without."""
+    if costs.host is not None and limit < by_blocks(costs).peak:
+        costs = with_offloading(costs)
     if (
         limit >= _CLEAR * max(costs.needs())
         and (plan := fastest(costs, limit, progress)).peak <= limit
@@ -48,8 +52,10 @@ def _fastest(costs: CostModel, limit: int, exact: bool, progress: Progress) -> S
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #98a998c4
 def lowest(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
-    """As `leanest`, with kernels in pieces."""
-    return leanest(in_pieces(costs, exact, progress), progress)
+    """As `leanest`, with kernels in pieces, and with the host if that lowers the peak."""
+    costs = in_pieces(costs, exact, progress)
+    plans = [leanest(each, progress) for each in dict.fromkeys([costs, with_offloading(costs)])]
+    return min(plans, key=lambda plan: plan.peak)
 
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #2d7c850a
@@ -73,13 +79,15 @@ def _in_time(blocks: Simulation, peak: int, exact: bool, progress: Progress) -> 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #12799f2e
 def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
     """A plan that needs less than a checkpoint at each block, in no more time."""
-    theirs = profile_of_torch(by_blocks(costs))
+    offloading = costs.host is not None and costs.host.wanted
+    costs = with_offloading(costs) if offloading else replace(costs, host=None)
+    theirs = profile_of_torch(by_blocks(costs, offloading))
     # After zero_grad(), the gradients pile up as the backward pass goes. That must hold then too.
     gradients = np.array([moment.gradients for moment in costs.moments])
     extras = np.maximum(gradients - ((theirs + gradients).max() - theirs.max()), 0)
     if costs.waits:  # so it must keep little more than they do, and not just peak lower
         extras[costs.turn] += max(0.87 * theirs.max() - theirs[costs.turn], 0)
-    blocks = by_blocks(costs.with_overhead(extras))
+    blocks = by_blocks(costs.with_overhead(extras), offloading)
     plan = _in_time(blocks, min(blocks.peak, int(1.04 * theirs.max())), exact, progress)
     return Simulation(plan.costs.with_overhead(-extras), dict(enumerate(plan.fates)))
 
@@ -109,13 +117,16 @@ def _if_inexact(costs: CostModel, limit: int, exact: bool, progress: Progress) -
 def within_budget(forecast: Forecast, budget: int, progress: Progress) -> Simulation | None:
     """The fastest plan that keeps all tensor memory within `budget`, if there is one."""
     allowance = forecast.allowance(budget)
-    if allowance < forecast.costs.planning_peak():
+    if allowance < forecast.planning_peak():
         return None
     # To keep what recipes read beside all that is saved could take more than plain training.
-    costs = forecast.costs
+    costs, credit = forecast.costs, forecast.gradients_to_come
     plain = int(1.02 * costs.plain_profile().max()) + max(m.overhead for m in costs.moments)
     if plain >= allowance or (simulation := fastest(costs, plain, progress)).peak > allowance:
-        simulation = _fastest(costs, allowance, forecast.exact, progress)
+        simulation = _fastest(costs.with_overhead(-credit), allowance, forecast.exact, progress)
+        simulation = Simulation(
+            simulation.costs.with_overhead(credit), dict(enumerate(simulation.fates))
+        )
     return simulation if forecast.budget_for(forecast.peak(simulation)) <= budget else None
 
 
@@ -125,20 +136,34 @@ def smallest_budget(forecast: Forecast, lean: Simulation) -> int:
     return math.ceil(forecast.budget_for(forecast.peak(lean)) * _SLACK)
 
 
+# %% ../../nbs/source/06_planning/12_limits.ipynb #78b8af25
+def if_shorter(forecast: Forecast, plan: Simulation, budget: int, progress: Progress) -> str:
+    """A sentence for an error, if the batch is of tokens and shorter ones would fit `budget`."""
+    if not forecast.length:
+        return ""
+    by_length = replace(forecast, step=replace(plan.costs, least_bs=1), bs=forecast.length)
+    length = by_length.largest_batch(budget, plan.chosen_fates(), progress)
+    fits = 0 < length < forecast.length
+    return f" Sequences of {length:,} tokens would fit, in place of {forecast.length:,}." * fits
+
+
 # %% ../../nbs/source/06_planning/12_limits.ipynb #1d9ba856
 def refuse_budget(forecast: Forecast, budget: int, progress: Progress) -> BudgetError:
     """The error for a budget that no plan meets, with a budget and a batch size that work."""
     lean = lowest(forecast.costs, forecast.exact, progress)
     min_budget = smallest_budget(forecast, lean)
     room = forecast.allowance(budget)
-    room *= room >= forecast.costs.planning_peak()
+    room *= room >= forecast.planning_peak()
     max_bs = forecast.largest_batch(
         budget, leanest(forecast.costs, progress).chosen_fates(), progress
     )
+    shorter = if_shorter(forecast, lean, budget, progress)
     static = forecast.static
     smaller = (
         f"or a batch size of at most {max_bs} (GradientAccumulation can make up the difference)"
         if max_bs
+        else "since no batch size fits at this length"
+        if shorter
         else "since no batch size fits this one: weights, gradients and optimizer state take "
         f"{format_size(static.resident - static.batch)}, and kernels need room to work"
     )
@@ -146,7 +171,7 @@ def refuse_budget(forecast: Forecast, budget: int, progress: Progress) -> Budget
         # accelerate lowers the batch size if it finds " out of memory." in a message.
         f"A batch of {forecast.bs} doesn't fit a budget of {format_size(budget)}, and would run "
         f"out of memory. Use a budget of at least {format_size(min_budget, round_up=True)}, "
-        f"{smaller}." + _if_inexact(forecast.costs, room, forecast.exact, progress),
+        f"{smaller}.{shorter}" + _if_inexact(forecast.costs, room, forecast.exact, progress),
         min_budget,
         max_bs,
     )

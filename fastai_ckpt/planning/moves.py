@@ -12,7 +12,15 @@ from collections.abc import Container, Iterator
 
 import numpy as np
 
-from ..engine.schedule import KEEP, PACK, RECOMPUTE_EACH_USE, RECOMPUTE_ONCE, Fate
+from fastai_ckpt.engine.schedule import (
+    KEEP,
+    OFFLOAD,
+    PACK,
+    RECOMPUTE_EACH_USE,
+    RECOMPUTE_ONCE,
+    Fate,
+)
+
 from .cost_model import CostModel
 from .progress import Progress
 from .simulate import Simulation
@@ -53,10 +61,9 @@ class Moves:
                 activation = costs.activations[index]
                 if activation.pinned_until is None and activation.nbytes:
                     self.options[index] = [KEEP] * activation.keepable
-                    self.options[index] += [PACK] * bool(activation.packing) + [
-                        RECOMPUTE_ONCE,
-                        RECOMPUTE_EACH_USE,
-                    ]
+                    self.options[index] += [PACK] * bool(activation.packing)
+                    self.options[index] += [OFFLOAD] * bool(activation.offloading)
+                    self.options[index] += [RECOMPUTE_ONCE, RECOMPUTE_EACH_USE]
         # How many effects to work out in improving on a plan. A small step has little to gain.
         self.effort = min(4000 + sum(a.nbytes for a in costs.activations) // 50_000, 20_000)
         self.kinds = _like_blocks(costs, self.options) if len(self.options) > _MANY else []

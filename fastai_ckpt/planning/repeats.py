@@ -7,9 +7,10 @@ __all__ = ["start_from_repeats"]
 
 # %% ../../nbs/source/06_planning/09_repeats.ipynb #e45da7ee
 import bisect
+import itertools
 from collections import defaultdict
 
-from ..engine.schedule import KEEP, Fate
+from ..engine.schedule import KEEP, OFFLOAD, Fate
 from .moves import Moves
 from .segments import by_blocks
 from .simulate import Simulation
@@ -35,6 +36,22 @@ def _ladder(moves: Moves, block: list[int], lean: list[Fate]) -> list[list[Fate]
     return [*ladder, [lean[index] for index in block]]
 
 
+# %% ../../nbs/source/06_planning/09_repeats.ipynb #73326720
+def _below_blocks(moves: Moves, limit: int, lean: Simulation) -> None:
+    """With their inputs on the host, like blocks all peak alike, so one pattern serves them."""
+    offloaded = by_blocks(moves.costs, offloading=True)
+    if not limit < offloaded.peak < lean.peak:
+        return moves.assign(lean.fates)
+    moves.assign(fates := offloaded.fates)
+    for blocks in moves.kinds:
+        sample = blocks[len(blocks) // 2]
+        inner = [at for at, index in enumerate(sample) if fates[index] > OFFLOAD]
+        tighten(moves, limit, moves.options.keys() - {sample[at] for at in inner})
+        for block, at in itertools.product(blocks, inner):
+            fates[block[at]] = moves.simulation.fates[sample[at]]
+    moves.assign(fates)
+
+
 # %% ../../nbs/source/06_planning/09_repeats.ipynb #3b0f61c2
 def start_from_repeats(moves: Moves, limit: int) -> None:
     """Go from plain training's fates to the first regular plan within `limit`, or to the last."""
@@ -42,7 +59,7 @@ def start_from_repeats(moves: Moves, limit: int) -> None:
     if moves.simulation.peak <= limit:
         return
     if lean.peak > limit:
-        return moves.assign(lean.fates)
+        return _below_blocks(moves, limit, lean)
     descents = defaultdict(list)  # by how far down its ladder: a block, and its pattern there
     for blocks in moves.kinds:
         ladder = _ladder(moves, blocks[len(blocks) // 2], lean.fates)

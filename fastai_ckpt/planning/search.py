@@ -75,7 +75,10 @@ def _fit(moves: Moves, limit: int, rng: random.Random, tries: int) -> bool:
 # %% ../../nbs/source/06_planning/09_search.ipynb #ccdca02d
 def _shape_of(costs: CostModel) -> int:
     """A hash of all that decides which fates are open to each activation."""
-    kinds = [(a.pinned_until, a.keepable, bool(a.packing), *a.saved_at) for a in costs.activations]
+    kinds = [
+        (a.pinned_until, a.keepable, not a.packing, not a.offloading, *a.saved_at)
+        for a in costs.activations
+    ]
     return hash((*kinds, *[(*recipe.outputs, None, *recipe.inputs) for recipe in costs.recipes]))
 
 
@@ -98,7 +101,11 @@ def _timed_by_bytes(costs: CostModel) -> CostModel:
         for recipe in costs.recipes
     ]
     activations = [
-        replace(each, packing=each.packing and replace(each.packing, seconds=moving([index])))
+        replace(
+            each,
+            packing=each.packing and replace(each.packing, seconds=moving([index])),
+            offloading=each.offloading and replace(each.offloading, seconds=moving([index])),
+        )
         for index, each in enumerate(costs.activations)
     ]
     return replace(costs, recipes=recipes, activations=activations)
@@ -128,7 +135,8 @@ def leanest(costs: CostModel, progress: Progress) -> Simulation:
     sizes = hash((*[a.nbytes for a in costs.activations], *[m.burst for m in costs.moments]))
     if sizes not in known:
         moves = Moves(_timed_by_bytes(costs), progress)
-        regular = min([by_blocks(costs), *by_narrows(costs)], key=lambda plan: plan.peak)
+        plans = [by_blocks(costs), by_blocks(costs, offloading=True), *by_narrows(costs)]
+        regular = min(plans, key=lambda plan: plan.peak)
         if not moves.kinds:
             known[sizes] = _descend(moves, 0.15)
         lowest = moves.simulation.peak

@@ -21,11 +21,12 @@ _CLOSE_ENOUGH = 1.05  # to the best price
 # %% ../../nbs/source/06_planning/07_tighten.ipynb #feedb42a
 def _least_cost(moves: Moves, index: int) -> float:
     """The fewest seconds that a change to an activation could add."""
-    simulation, packing = moves.simulation, moves.costs.activations[index].packing
+    simulation, activation = moves.simulation, moves.costs.activations[index]
     maker = simulation.maker[index]
     if simulation.fates[index] is not KEEP or simulation.effects[maker].runs:
         return 0.0
-    return min(moves.costs.recipes[maker].seconds, packing.seconds if packing else math.inf)
+    ways = moves.costs.recipes[maker], activation.packing, activation.offloading
+    return min(way.seconds for way in ways if way)
 
 
 # %% ../../nbs/source/06_planning/07_tighten.ipynb #5a674372

@@ -74,6 +74,8 @@ class Plan:
             f"optimizer state {format_size(footprint.optimizer)}, activations {format_size(kept)} "
             f"({format_size(kept + self.tally.dropped.total())} with none dropped)."
         ]
+        if self.tally.offloaded:
+            notes.append(f"{format_size(self.tally.offloaded)} wait in the host's pinned memory.")
         if self.peak_bytes is not None and self.plain_peak_bytes is not None:
             within = (
                 "" if self.budget is None else f", within a budget of {format_size(self.budget)}"
@@ -84,9 +86,10 @@ class Plan:
             )
         if self.timeline:
             _, _, plain, ours = zip(*self.timeline, strict=True)
-            step, plain_step = (max(each) - footprint.resident for each in (ours, plain))
+            lasting = min(footprint.resident, *ours)  # some loops free their gradients
+            step, plain_step = (max(each) - lasting for each in (ours, plain))
             notes.append(
-                f"Both include {format_size(footprint.resident)} that no plan can drop: weights, "
+                f"Both include {format_size(lasting)} that no plan can drop: weights, "
                 f"gradients, optimizer state and the batch. The step itself takes "
                 f"{format_size(step)}, {step / max(plain_step, 1):.0%} of plain training's "
                 f"{format_size(plain_step)}."

@@ -65,6 +65,7 @@ class Strategy:
 
     drops: ClassVar[bool] = True  # anything at all
     plans: ClassVar[bool] = False  # it measures a step and chooses each fate, and has no segments
+    offload = False  # its checkpoints may wait on the host
 
     def keeps(self, block: Block, structure: Structure) -> bool:
         """Whether the input of `block` is a checkpoint.

@@ -15,6 +15,7 @@ from typing import cast
 
 from fastai_ckpt.planning.limits import (
     below_blocks,
+    if_shorter,
     lowest,
     refuse_budget,
     refuse_ratio,
@@ -106,7 +107,10 @@ def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation
     step = max(floor - costs.loss_bytes, static.gradients + stepping)
     need = static.weights + static.other + state + step
     if need > (capacity := workload.capacity(static)):
-        raise too_large(workload, static, capacity, f"it needs {format_size(need)} or more")
+        shorter = if_shorter(forecast, plan, capacity, Progress())
+        raise too_large(
+            workload, static, capacity, f"it needs {format_size(need)} or more", shorter
+        )
 
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #39dd677c
@@ -155,25 +159,33 @@ class MemoryAware(Strategy):
     `ratio` limits the peak of a step, above the weights, gradients, optimizer state and batch, to
     that share of plain training's. With neither, the budget is 85% of what is free. A ratio,
     `"min"` and `"low"` go lower still if the device needs that.
-    `exact=False` lets the gradients of a convolution round differently, if the limit needs that.
+    `exact=False` lets logits, feed-forward layers and convolutions run in pieces that round
+    differently, if the limit needs that. `offload=False` keeps checkpoints off the host.
     """
 
     budget: int | Share | str | None = None
     ratio: float | None = field(default=None, kw_only=True)
     exact: bool = field(default=True, kw_only=True)
+    offload: bool = field(default=True, kw_only=True)
     plans = True
 
     def __init__(
-        self, budget: str | float | None = None, *, ratio: float | None = None, exact: bool = True
+        self,
+        budget: str | float | None = None,
+        *,
+        ratio: float | None = None,
+        exact: bool = True,
+        offload: bool = True,
     ) -> None:
         if budget is not None and ratio is not None:
             raise ValueError(f"Give a budget or a ratio, not both: got {budget!r} and {ratio!r}")
         is_number = isinstance(ratio, numbers.Real) and not isinstance(ratio, bool)
         if ratio is not None and not (is_number and 0 < ratio <= 1):
             raise ValueError(f"ratio must be a number in (0, 1], such as 0.5, not {ratio!r}")
-        if not isinstance(exact, bool):
-            raise TypeError(f"exact must be True or False, not {exact!r}")
-        object.__setattr__(self, "exact", exact)
+        for name, flag in {"exact": exact, "offload": offload}.items():
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be True or False, not {flag!r}")
+            object.__setattr__(self, name, flag)
         aim = isinstance(budget, str) and budget.strip().lower().replace("minimum", "min")
         size = aim if aim in AIMS else None if budget is None else parse_size(budget)
         object.__setattr__(self, "budget", size)
@@ -182,6 +194,7 @@ class MemoryAware(Strategy):
     def __repr__(self) -> str:
         given = [f"budget={as_typed(self.budget)}"] if self.budget else []
         given += [f"ratio={self.ratio!r}"] * bool(self.ratio) + ["exact=False"] * (not self.exact)
+        given += ["offload=False"] * (not self.offload)
         return f"MemoryAware({', '.join(given)})"
 
     def bytes_for(self, forecast: Forecast, backend: Backend) -> int | None:
@@ -246,6 +259,8 @@ class MemoryAware(Strategy):
     def schedule(self, workload: Workload, recording: Recording) -> Schedule:
         progress, backend = Progress(), workload.backend
         forecast = replace(workload.forecast(recording, progress), exact=self.exact)
+        if not self.offload:
+            forecast.step.host = None
         if (budget := self.bytes_for(forecast, backend)) is None:
             plan, limit, warning = _fit_device(self, workload, forecast, progress)
         else:
@@ -286,14 +301,15 @@ def _why_not_half(forecast: Forecast, plan: Simulation, least: float) -> str:
 class BestEffort(MemoryAware):
     """Half the memory or what the device holds, whichever is less; failing that, the least."""
 
-    def __init__(self, exact: bool = True) -> None:
-        super().__init__(ratio=0.5, exact=exact)
+    def __init__(self, exact: bool = True, offload: bool = True) -> None:
+        super().__init__(ratio=0.5, exact=exact, offload=offload)
 
     def names_share(self) -> bool:
         return False
 
     def in_place_of_switch(self) -> Strategy:
-        return MemoryAware("low", exact=self.exact)  # half would be more than the user had
+        """Half would be more than the user had."""
+        return MemoryAware("low", exact=self.exact, offload=self.offload)
 
     def limit(self, forecast: Forecast, budget: int | None) -> Limit:
         return replace(super().limit(forecast, budget), name="half the memory", strict=False)
@@ -310,7 +326,7 @@ class BestEffort(MemoryAware):
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #14c4b3fc
 def strategy_from(
-    strategy: Choice, budget: str | float | None, ratio: float | None, exact: bool
+    strategy: Choice, budget: str | float | None, ratio: float | None, exact: bool, offload: bool
 ) -> Strategy | None:
     """The strategy that these arguments name, if they name one. Every way in takes them."""
     given = {"strategy": strategy, "budget": budget, "ratio": ratio}
@@ -320,15 +336,14 @@ def strategy_from(
             f"Give a strategy, a budget or a ratio, but only one: got {' and '.join(named)}"
         )
     if not named:
-        return None if exact is True else BestEffort(exact)
+        return None if exact is offload is True else BestEffort(exact, offload)
     if strategy is None:
-        return MemoryAware(budget, ratio=ratio, exact=exact)
+        return MemoryAware(budget, ratio=ratio, exact=exact, offload=offload)
     if isinstance(strategy, int | float) or (
         isinstance(strategy, str) and _BUDGET_LIKE.search(strategy)
     ):
-        return MemoryAware(strategy, exact=exact)
-    if exact is not True:
-        raise ValueError(
-            f"Give exact={exact!r} to MemoryAware itself, or with a budget or a ratio."
-        )
+        return MemoryAware(strategy, exact=exact, offload=offload)
+    if not exact is offload is True:
+        option = f"exact={exact!r}" if exact is not True else f"offload={offload!r}"
+        raise ValueError(f"Give {option} to MemoryAware itself, or with a budget or a ratio.")
     return check_strategy(strategy)

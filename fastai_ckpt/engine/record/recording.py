@@ -7,12 +7,22 @@ __all__ = ["Recording", "catch_up", "close", "drop_all", "follow", "seal"]
 
 # %% ../../../nbs/source/04_engine/5_record/15_recording.ipynb #d56167a3
 import dataclasses
+import itertools
 import weakref
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from fastai_ckpt.engine.schedule import (
+    KEEP,
+    OFFLOAD,
+    PACK,
+    RECOMPUTE_EACH_USE,
+    RECOMPUTE_ONCE,
+    Schedule,
+)
 
 from ...backends.autocast import Autocast
 from ...compat.autograd import next_sequence_nr
@@ -23,8 +33,7 @@ from ..layouts import on_storage
 from ..replay.pending import Backward
 from ..replay.rebuild import restore
 from ..replay.saves import Save
-from ..schedule import KEEP, PACK, RECOMPUTE_EACH_USE, RECOMPUTE_ONCE, Schedule
-from ..stores import RECOMPUTED
+from ..stores import RECOMPUTED, Offloaded, Packed
 from ..values import Op, Value
 from .path import Path
 from .program import program_of
@@ -160,10 +169,10 @@ def drop_all(recording: Recording) -> None:
 
 # %% ../../../nbs/source/04_engine/5_record/15_recording.ipynb #07a5032e
 def catch_up(recording: Recording, schedule: Schedule) -> None:
-    """Rebuild the values that `schedule` keeps or packs, after they have all been dropped."""
+    """Rebuild the values that `schedule` doesn't recompute, after they have all been dropped."""
     for value in recording.values:
         fate = schedule.fates.get(value.index)
-        value.fate = fate if fate in (KEEP, PACK) else RECOMPUTE_EACH_USE
+        value.fate = fate if fate in (KEEP, PACK, OFFLOAD) else RECOMPUTE_EACH_USE
         if fate is KEEP and value in recording.casts and (storage := value.origin()) is not None:
             value.hold(on_storage(storage, value.layout))
     restore(value for value in recording.values if value.fate is not RECOMPUTE_EACH_USE)
@@ -178,6 +187,7 @@ def follow(recording: Recording, schedule: Schedule) -> None:
     claim.guarded = schedule.limit is not None and not plan_fits(claim)
     if not claim.guarded:
         catch_up(recording, schedule)
+        claim.guarded = any(v.fate is OFFLOAD and v.store is RECOMPUTED for v in recording.values)
     if claim.guarded or not claim.alone:
         for value in recording.values:
             if value.store.tensor is not None and not value.external:
@@ -192,10 +202,21 @@ def _fetch_later(value: Value) -> Value:
     value.store, value.fate = RECOMPUTED, RECOMPUTE_EACH_USE
     if store.signs_only:  # good enough for ReLU's own backward, but not for any other reader
         value = dataclasses.replace(value)
-    value.fingerprint = None  # the forward pass has compared it with what was packed
+    if isinstance(store, Packed):  # the forward pass has compared it with what was packed
+        value.fingerprint = None
     value.recipe = Op(producer.operator, producer.index, producer.block, func=store.fetch)
     value.recipe.outputs, value.fate = ((0, weakref.ref(value)),), RECOMPUTE_ONCE
     return value
+
+
+# %% ../../../nbs/source/04_engine/5_record/15_recording.ipynb #223e82d3
+def _queue(stores: list[Offloaded], backward: Backward) -> None:
+    """The backward pass goes from the last to the first, so each fetches the one before it."""
+    for earlier, later in itertools.pairwise(stores):
+        later.ahead = weakref.ref(earlier)
+    for link in {store.link for store in stores}:
+        link.finish()
+        backward.on_success.append(link.finish)
 
 
 # %% ../../../nbs/source/04_engine/5_record/15_recording.ipynb #e7367f56
@@ -204,6 +225,7 @@ def seal(recording: Recording, schedule: Schedule) -> None:
     fetched, fates, backward = {}, schedule.fates, recording.backward
     backward.substitutes = {recording.nodes.start + n: s for n, s in schedule.substitutes.items()}
     held = backward.claim.held = []
+    _queue([value.store for value in recording.values if type(value.store) is Offloaded], backward)
     for value in recording.values:
         if (tensor := (store := value.store).tensor) is not None:
             store.version = version(tensor)

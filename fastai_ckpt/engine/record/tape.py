@@ -18,7 +18,8 @@ from ..guard.room import make_room, plan_fits
 from ..operators.facts import Operator
 from ..replay.pending import Backward
 from ..replay.saves import SaveLog
-from ..schedule import KEEP, PACK, Schedule
+from ..schedule import KEEP, OFFLOAD, PACK, Schedule
+from ..stores import RECOMPUTED
 from ..values import Op, Value
 from .path import Cursor, Path
 from .storages import Drops, Storages
@@ -75,7 +76,7 @@ class Tape:
         return Op(operator, index, cursor.block, len(self.storages.freed), place)
 
     def place(self, value: Value, tensor: Tensor) -> None:
-        """Keep or pack a new value if the schedule says so."""
+        """Keep, pack or offload a new value if the schedule says so."""
         claim, size = self.claim, self.schedule.sizes.get(value.index, value.nbytes)
         if claim.guarded:
             claim.count_new(value)
@@ -89,9 +90,11 @@ class Tape:
             if fate is KEEP:
                 value.hold(tensor)
                 claim.held.append(weakref.ref(value))
-            elif fate is PACK:
-                value.pack(tensor)
+            elif fate is PACK or fate is OFFLOAD:
+                value.put_away(fate, tensor)
                 claim.ledger.add(value.store, value.store.nbytes)
+                if fate is OFFLOAD and value.store is RECOMPUTED:  # the plan has counted on it
+                    self.guard(measured=False)
 
     def resize(self, growth: float) -> None:
         """Some value is `growth` times its planned size."""

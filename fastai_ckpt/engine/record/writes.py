@@ -27,7 +27,7 @@ from ..layouts import copy_of, on_storage
 from ..operators.facts import Operator, describe
 from ..replay.pending import rescue_from_pending
 from ..replay.saves import Save
-from ..stores import RECOMPUTED, Kept
+from ..stores import RECOMPUTED, Kept, Offloaded
 from ..values import Value
 from .storages import STILL_HELD
 from .tape import Tape
@@ -83,7 +83,9 @@ def before_write(tape: Tape, value: Value | None, tensor: Tensor) -> None:
     if value in tape.saves.of:
         copy_snapshots(tape, value)
         tape.saves.expose(value)
-    if (kept := value.store.tensor) is not None:
+    if isinstance(value.store, Offloaded):
+        value.store.link.finish()
+    elif (kept := value.store.tensor) is not None:
         if value.recipe is not None:
             value.store = RECOMPUTED
         elif value.readers and not value.store.copied:

@@ -20,7 +20,7 @@ from ..fingerprints import Pair, compare, fingerprint
 from ..guard.claims import Claim
 from ..guard.room import give_way, make_room
 from ..layouts import copy_of
-from ..schedule import PACK, RECOMPUTE_EACH_USE
+from ..schedule import OFFLOAD, PACK, RECOMPUTE_EACH_USE
 from ..stores import Kept
 from ..values import Op, Value, resolve
 from ..weights import STEPPED
@@ -133,8 +133,8 @@ def _run(
         if value.fingerprint is not None and position != op.operator.workspace:
             rebuilt = value.fingerprint_of(tensor)
             compare(Pair(value.fingerprint, rebuilt, op.operator.name, op.block))
-        if value.fate is PACK:
-            value.pack(tensor)
+        if value.fate is PACK or value.fate is OFFLOAD:
+            value.put_away(value.fate, tensor)
         elif on_hold is not None and value.fate is not RECOMPUTE_EACH_USE:
             value.store = Kept(tensor, False, version(tensor))
             if guard is None:

@@ -142,7 +142,7 @@ class _Checkpointing(MemoryLog):
 class GradientCheckpointCallback(_Checkpointing):
     """Checkpoints training batches, the loss included, and logs what each batch used.
 
-    `budget`, `ratio` and `exact` are those of `MemoryAware`, and a budget may come first, as in
+    `budget`, `ratio`, `exact` and `offload` are those of `MemoryAware`. A budget may come first:
     `GradientCheckpointCallback("6GB")`. With no strategy and no limit it
     governs the checkpointing that the learner already has, or else aims at half the memory, or at
     what the device holds if that is less. Where half is out of reach it warns, and takes the least
@@ -157,10 +157,11 @@ class GradientCheckpointCallback(_Checkpointing):
         budget: str | float | None = None,
         ratio: float | None = None,
         exact: bool = True,
+        offload: bool = True,
         enabled: bool = True,
         log_memory: bool = True,
     ) -> None:
-        strategy = strategy_from(strategy, budget, ratio, exact)
+        strategy = strategy_from(strategy, budget, ratio, exact, offload)
         super().__init__(log_memory)
         self.enabled, self._chosen = enabled, strategy is not None
         self._checkpointer = Checkpointer(BestEffort() if strategy is None else strategy)
