@@ -14,6 +14,7 @@ from .blocks.structure import Block
 from .checkpointer.core import Checkpointer
 from .checkpointer.forward_pass import ForwardPass
 from .checkpointer.holdings import CheckpointStats, Holdings
+from .checkpointer.ranks import ranks
 from .checkpointer.step import TrainingStep, this_thread
 from .checkpointer.support import check_supported
 from .compat.autograd import next_sequence_nr
@@ -82,13 +83,15 @@ class _Attachment:
             self._close()
             raise
 
-    def __exit__(self, kind: object, *_: Any) -> None:
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
         try:
             trained = self._open is not None and next_sequence_nr() > self._open[2]
             self._close()
         except BaseException:  # not `finally`, which Ctrl-C could cut short
             self._close()
             raise
+        if isinstance(error, CheckpointError):
+            ranks.tell_of(error)
         if kind is None and trained and not self._checkpointer.was_called:
             self._checkpointer.scheduler.warn_once(
                 f"Nothing was checkpointed: the forward of this {type(self.model).__name__} was "

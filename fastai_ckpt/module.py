@@ -23,6 +23,8 @@ from torch import nn
 
 from .blocks.structure import Structure
 from .checkpointer.core import Checkpointer
+from .checkpointer.parallel import REPLICATE, RunReplica, replicate
+from .checkpointer.step import this_thread
 from .checkpointer.support import refuse_data_parallel
 from .compat.modules import all_modules, children_of
 from .errors import positive_int
@@ -89,6 +91,14 @@ def _strategy_for(module: nn.Module, strategy: Strategy | None, count: object) -
 def _is_count(given: object) -> bool:
     """Whether a bare number stands for segments, and not for a ratio or for bytes."""
     return isinstance(given, numbers.Real) and not 0 < float(given) < 1 and float(given) < 10**6
+
+
+# %% ../nbs/source/11_module.ipynb #9899e0f9
+def _run_wrapped(
+    run: RunReplica | None, replica: Any, _: object, /, *args: Any, **kwargs: Any
+) -> Any:
+    inner = replica.module
+    return inner(*args, **kwargs) if run is None else run(inner, inner, *args, **kwargs)
 
 
 # %% ../nbs/source/11_module.ipynb #35e6f20c
@@ -190,8 +200,9 @@ class CheckpointModule(nn.Module):
     def __bool__(self) -> bool:
         return True
 
-    def _replicate_for_data_parallel(self) -> NoReturn:
-        refuse_data_parallel()
+    def _replicate_for_data_parallel(self) -> nn.Module:
+        run = None if this_thread.governors else self._checkpointer.runner_of_replicas(self.module)
+        return replicate(self, functools.partial(_run_wrapped, run))
 
 
 # %% ../nbs/source/11_module.ipynb #f42e0686
@@ -218,11 +229,19 @@ class CheckpointedForward:
         )
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if vars(self.model).get(REPLICATE) is refuse_data_parallel:  # as it was pickled
+            vars(self.model)[REPLICATE] = self.replicate
         return self.checkpointer.run(self.model, self.__wrapped__, *args, **kwargs)
+
+    def replicate(self) -> nn.Module:
+        """A copy of the model for `nn.DataParallel`, which checkpoints itself too."""
+        run = None if this_thread.governors else self.checkpointer.runner_of_replicas(self.model)
+        self.checkpointer.was_called = True
+        return replicate(self.model, run, self.shadowed)
 
     def attach(self) -> None:
         """Make the model checkpoint itself."""
-        vars(self.model).update(forward=self, _replicate_for_data_parallel=refuse_data_parallel)
+        vars(self.model).update({"forward": self, REPLICATE: self.replicate})
 
     def detach(self) -> None:
         """Leave the model as it was."""
@@ -236,8 +255,10 @@ class CheckpointedForward:
             attributes["forward"] = self.shadowed
         elif above is self:
             del attributes["forward"]
-        if not isinstance(attributes.get("forward"), CheckpointedForward):
-            attributes.pop("_replicate_for_data_parallel", None)
+        if not isinstance(remaining := attributes.get("forward"), CheckpointedForward):
+            attributes.pop(REPLICATE, None)
+        elif REPLICATE in attributes:
+            attributes[REPLICATE] = remaining.replicate
 
 
 # %% ../nbs/source/11_module.ipynb #28440694

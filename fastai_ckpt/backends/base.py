@@ -7,7 +7,8 @@ __all__ = ["IN_BACKWARD", "Backend"]
 
 # %% ../../nbs/source/03_backends/01_base.ipynb #e174caf3
 import functools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -19,8 +20,9 @@ from .link import Link
 # %% ../../nbs/source/03_backends/01_base.ipynb #3a74e8f4
 IN_BACKWARD = "a kernel of the backward pass"  # a cause of a failed allocation
 _UNMEASURED = (
-    "fastai_ckpt can't measure memory or checkpoint on {}, so it has no figures to give. Ask on a "
-    "CUDA GPU, or on the CPU for an estimate."
+    "fastai_ckpt can't measure memory on {}, so it can't keep a budget or a ratio, and has no "
+    "figures to give. Train with no argument, with 'low', or with checkpoints by block. For an "
+    "estimate, ask on the CPU."
 )
 
 
@@ -28,7 +30,9 @@ _UNMEASURED = (
 class Backend:
     """One device. This base class serves those that we can neither replay on nor measure."""
 
-    supported = False  # we can do both; it takes a `gauge` and the memory figures
+    supported = False  # we can replay on it
+    measures = False  # it has a `gauge`, and a peak to check a budget with
+    untried = False  # nobody has checked which of its kernels repeat themselves
     fragmentation = 1.0  # the room that each byte of a tensor takes
     has_streams = adds_with_atomics = False
     falls_back = False  # its convolutions change their engine when memory is short
@@ -50,7 +54,7 @@ class Backend:
 
     def require_support(self) -> None:
         """Raise `CheckpointError` unless we can measure this device."""
-        if not self.supported:
+        if not self.measures:
             raise CheckpointError(_UNMEASURED.format(self.device))
 
     def total_memory(self) -> int:
@@ -88,6 +92,17 @@ class Backend:
     def generator(self) -> torch.Generator:
         """The generator that operators draw from unless they are given one."""
         return torch.default_generator
+
+    @contextmanager
+    def drawing_from(self, generator: torch.Generator) -> Iterator[None]:
+        """Make the default generator draw the numbers of another, and then put it back."""
+        own = (default := self.generator()).get_state()
+        try:
+            default.set_state(generator.get_state())
+            yield
+            generator.set_state(default.get_state())
+        finally:
+            default.set_state(own)
 
     def advance(self, earlier: torch.Generator, later: torch.Generator) -> int | None:
         """How far a generator has moved between two of its states, if that can be told."""

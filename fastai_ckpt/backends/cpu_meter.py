@@ -18,7 +18,7 @@ from torch.utils.hooks import RemovableHandle
 from ..compat.autograd import is_foreign, next_sequence_nr, sequence_nr
 from ..compat.dispatch import no_torch_function, schema_of
 from ..compat.observer import Observer
-from ..compat.tensors import base_of, has_storage, is_dense, tensors_in
+from ..compat.tensors import base_of, has_storage, is_dense, local_part, tensors_in
 from ..compat.transforms import before_transform
 from .instruments import Meter, Reading, Residents, counting
 from .ledger import Ledger
@@ -97,7 +97,8 @@ class _InNode(Observer):
 # %% ../../nbs/source/03_backends/04_cpu_meter.ipynb #c1cc01ca
 def _count_with_gradients(ledger: Ledger, tensors: list[Tensor]) -> int:
     """Count `tensors` and their gradients. Return the size of the largest gradient."""
-    gradients = [t.grad for t in tensors if t.is_leaf and t.grad is not None]
+    gradients = [local_part(t.grad) for t in tensors if t.is_leaf and t.grad is not None]
+    tensors = list(map(local_part, tensors))
     # One that an operator made under our eyes is counted already, as its storage.
     dense = [t for t in tensors + gradients if not is_lazy(t) and has_storage(t)]
     _count(ledger, [t for t in dense if not ledger.has(t.data_ptr())])

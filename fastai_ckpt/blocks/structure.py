@@ -6,6 +6,7 @@
 __all__ = ["Block", "Numbering", "Structure"]
 
 # %% ../../nbs/source/05_blocks/01_structure.ipynb #3882959d
+import copy
 import difflib
 import fnmatch
 import itertools
@@ -15,6 +16,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from ..compat.compiler import compiled_call
+from ..compat.modules import sharded_units
 from .units import Unit, find_units, has_weights
 
 
@@ -82,6 +84,8 @@ class Structure:
         self.modules = dict(model.named_modules(remove_duplicate=False))
         self.units, self.flat = find_units(model)
         self.compiled = list(filter(compiled_call, model.modules()))
+        self.sharded = sharded_units(list(model.modules()))
+        self.copied = False  # its modules are a replica's, and last for one pass
         self.depths = Counter(unit.parent for unit in self.units if unit.repeated)
         self.by_module: dict[int, list[Unit]] = defaultdict(list)
         for unit in self.units:
@@ -91,6 +95,15 @@ class Structure:
         for unit in self.units:
             numbering.enter(id(unit.module))
         self.blocks = numbering.blocks or [Block("model", 0)]
+
+    def of_replica(self, replica: nn.Module) -> "Structure":
+        """The same blocks in a copy that `nn.DataParallel` has made."""
+        twin = copy.copy(self)
+        twin.modules, twin.copied = dict(replica.named_modules(remove_duplicate=False)), True
+        twin.by_module = {
+            id(twin.modules[units[0].name]): units for units in self.by_module.values()
+        }
+        return twin
 
     def stage_depths(self) -> list[int]:
         """The number of blocks in each stage. Blocks that only sit between stages don't count."""

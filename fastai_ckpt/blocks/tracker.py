@@ -21,6 +21,7 @@ from ..compat.compiler import Intercept, compiled_call
 from ..compat.dispatch import no_torch_function
 from ..compat.tensors import tensor_leaves
 from ..engine.record.tape import Tape
+from .shards import hook_units
 from .structure import Block, Numbering, Structure
 
 # %% ../../nbs/source/05_blocks/02_tracker.ipynb #ed9f65bf
@@ -70,7 +71,11 @@ class BlockTracker:
         """Watch the modules, unless the model is `steady` and its path says where they begin."""
         cursor, path = self._tape.cursor, self._tape.path
         # Like blocks run like operators, so a path can't tell which of them a name stands for.
-        if steady and path and not (cursor.checking or self._bookmark or self._named):
+        hook_units(cursor, self._structure.sharded, self._hooks)  # type: ignore[arg-type]
+        must_watch = (
+            self._bookmark or self._named or self._structure.sharded or self._structure.copied
+        )
+        if steady and path and not (cursor.checking or must_watch):
             cursor.follow(path.boundaries, self._watch)
         else:
             self._watch()

@@ -9,23 +9,29 @@ __all__ = ["Checkpointer", "validating"]
 import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 
+from ..backends.base import Backend
+from ..backends.registry import backend_of
 from ..blocks.structure import Structure
 from ..compat.compiler import compiled_call, show_regions
-from ..compat.modules import all_modules, parameters_of
+from ..compat.modules import all_modules, parameters_of, sharded_units
 from ..compat.private import check_torch
 from ..compat.tensors import held_tensors
 from ..engine.guard.claims import waiting_for
 from ..measure.workload import Loop, Workload
+from ..planning.memory import OptimizerMemory
 from ..strategies.base import Strategy, check_strategy
 from .admission import beside_waiting
 from .compiled import CompiledPass, compiled_whole
 from .forward_pass import ForwardPass, Inspector
+from .parallel import ParallelPass, RunReplica, replicating
 from .peaks import watching_validation
+from .ranks import ranks
 from .scheduler import Scheduler
 from .step import this_thread
 from .support import EVALUATING, check_supported, refuse_compile
@@ -42,6 +48,44 @@ def _is_frozen_in_use(model: nn.Module, inputs: object) -> bool:
     return flowing and not all(training)
 
 
+# %% ../../nbs/source/10_checkpointer/07_core.ipynb #fe31ecde
+def _record(forward_pass: ForwardPass, forward: Callable[[], _T]) -> _T:
+    def body() -> _T:
+        forward_pass.finish(outputs := forward())
+        return outputs
+
+    return forward_pass.run(body)
+
+
+# %% ../../nbs/source/10_checkpointer/07_core.ipynb #5a37f51a
+def _run_replica(
+    owner: "Checkpointer",
+    structure: Structure,
+    schedulers: dict[Backend, Scheduler],
+    replica: nn.Module,
+    forward: Callable[..., Any],
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """Each device has its own plans. The owner's plan shows them all."""
+    recorded = this_thread.running and not isinstance(this_thread.running, ParallelPass)
+    if recorded or not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    workload = Workload(all_modules(replica), held_tensors([args, kwargs]))
+    if workload.backend is not backend_of(structure.modules[""].parameters()):
+        workload.loop = replace(workload.loop, optimizer=OptimizerMemory(0, 0, 0))
+    if workload.backend not in schedulers:
+        schedulers[workload.backend] = Scheduler(owner.strategy, owner.scheduler.warn_once)
+    workload.whole, scheduler = True, schedulers[workload.backend]
+    own = ForwardPass(scheduler, workload, structure.of_replica(replica), owner.named, None)
+    outputs = _record(own, functools.partial(forward, *args, **kwargs))
+    plans = sorted((str(b.device), s.plan) for b, s in list(schedulers.items()) if s.plan)
+    peaks = [(name, plan.peak_bytes or 0, plan.plain_peak_bytes or 0) for name, plan in plans]
+    owner.scheduler.plan = replace(plans[0][1], devices=tuple(peaks)) if plans else None
+    return outputs
+
+
 # %% ../../nbs/source/10_checkpointer/07_core.ipynb #91442209
 class Checkpointer:
     """A strategy, and what it has learned of one model."""
@@ -55,6 +99,8 @@ class Checkpointer:
         self.was_called = self._trains_evaluating = False
         self._modules: list[nn.Module] = []
         self._structure: Structure | None = None
+        self._replicas: dict[Backend, Scheduler] = {}  # of `nn.DataParallel`
+        self._parts: dict[nn.Module, Checkpointer] = {}  # if that wraps only a part of the model
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans belong to one machine, so they are left out, and made again."""
@@ -63,13 +109,14 @@ class Checkpointer:
     def bind(self, model: nn.Module, modules: list[nn.Module] | None = None) -> Structure:
         """Find the blocks of `model` and check the strategy against them, unless that is done."""
         modules = modules or all_modules(model)
-        while isinstance(model, nn.parallel.DistributedDataParallel):
+        while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model, modules = model.module, modules[1:]
         compiled = list(filter(compiled_call, modules))
         if (
             self._structure is None
             or modules != self._modules
             or {*compiled} != {*self._structure.compiled}
+            or len(sharded_units(modules)) != len(self._structure.sharded)
         ):
             if compiled:
                 show_regions()
@@ -79,7 +126,7 @@ class Checkpointer:
                 self.strategy.bind(structure) | added,
                 Scheduler(self.strategy),
             )
-            self._structure, self._modules = structure, modules
+            self._structure, self._modules, self._replicas = structure, modules, {}
         return self._structure
 
     def add_checkpoint(self, model: nn.Module, name: str) -> None:
@@ -97,6 +144,10 @@ class Checkpointer:
         structure = self.bind(model, modules)
         workload = Workload(modules, held_tensors(inputs), loop)
         workload.whole |= self.inspector is not None
+        ranks.sharded |= bool(workload.sharded)
+        if self.strategy.drops and (parallels := replicating(modules)):
+            runs = {each.module: self.runner_of_replicas(each.module) for each in parallels}
+            return ParallelPass(self.scheduler, workload, structure, runs)
         if self.strategy.minds_other_passes():
             self.scheduler.has_several_passes |= bool(waiting_for(self.scheduler))
             workload.waits = self.scheduler.has_several_passes
@@ -106,17 +157,19 @@ class Checkpointer:
             return CompiledPass(self.scheduler, workload, structure, module)
         return ForwardPass(self.scheduler, workload, structure, self.named, self.inspector)
 
+    def runner_of_replicas(self, module: nn.Module) -> RunReplica:
+        """A function that runs the copies that `nn.DataParallel` makes of `module`."""
+        if self._structure is None or module is self._structure.modules[""]:
+            return functools.partial(_run_replica, self, self.bind(module), self._replicas)
+        return self._parts.setdefault(module, Checkpointer(self.strategy)).runner_of_replicas(
+            module
+        )
+
     def record(
         self, model: nn.Module, forward: Callable[[], _T], inputs: object, loop: Loop | None = None
     ) -> _T:
         """Call `forward`, which runs `model` on `inputs`, with checkpointing."""
-        forward_pass = self.forward_pass(model, inputs, loop)
-
-        def body() -> _T:
-            forward_pass.finish(outputs := forward())
-            return outputs
-
-        return forward_pass.run(body)
+        return _record(self.forward_pass(model, inputs, loop), forward)
 
     def run(
         self, model: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any

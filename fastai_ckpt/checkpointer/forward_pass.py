@@ -27,6 +27,7 @@ from ..compat.autograd import active_pack_hook, saved_hooks_allowed
 from ..compat.dispatch import no_torch_function
 from ..compat.tensors import bytes_of, held_tensors
 from ..compat.transforms import in_transform
+from ..engine.guard.claims import Claim
 from ..engine.record.recorder import Recorder
 from ..engine.record.recording import Recording, close, drop_all, seal
 from ..engine.record.tape import Tape
@@ -37,12 +38,14 @@ from ..errors import CheckpointError, RoundingWarning
 from ..measure.workload import Workload
 from .cache import PlanKey
 from .hooks import Hooks
+from .peaks import PeakCheck
 from .scheduler import Scheduler
 from .step import this_thread, within
 from .support import OTHER_HOOKS, TRANSFORMS
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #349a8d0c
 _T = TypeVar("_T")
+_Watch = tuple[PeakCheck, Claim, int]  # of one device, with its budget
 Inspector = Callable[["ForwardPass", Recording], None]
 
 
@@ -83,16 +86,19 @@ def _start_hooks(forward: "ForwardPass", hooks: Hooks, needed: bool) -> None:
     hooks.record(scheduler.paths.steady)
 
 
-# %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #38e186e3
-def _watch_peak(forward: "ForwardPass", key: PlanKey, needed: bool) -> int | None:
-    """Start measuring `forward` if the user has named a budget, and return that."""
-    workload, scheduler = forward.workload, forward.scheduler
+# %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #2252179e
+def _watch_peaks(forward: "ForwardPass", key: PlanKey, needed: bool) -> list[_Watch]:
+    """Start measuring `forward` on each device, if the user has named a budget."""
+    workload, scheduler, watches = forward.workload, forward.scheduler, []
     # Without an allocator's figures, measuring would cost what not recording saves.
-    if not (workload.backend.supported and (needed or workload.allocated)):
-        return None
-    if (budget := scheduler.strategy.budget_on(workload.backend)) is not None:
-        scheduler.peaks.begin(workload, key.kind, forward.tape.claim, budget)
-    return budget
+    for backend in workload.backends if needed or workload.allocated else ():
+        if backend.measures and (budget := scheduler.strategy.budget_on(backend)) is not None:
+            first = backend is workload.backend
+            check = scheduler.peaks if first else scheduler.peaks_elsewhere[backend]
+            claim = forward.tape.claim if first else Claim(backend, scheduler)
+            check.begin(workload.on(backend), key.kind, claim, budget)
+            watches.append((check, claim, budget))
+    return watches
 
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #e5eddaf3
@@ -121,7 +127,7 @@ class ForwardPass:
             scheduler.deferral = strategy.deferral(workload)
         recorder = _recorder_for(scheduler, tape, first=entry is None)
         self._hooks, self._claim = Hooks(tape, recorder, self.tracker), tape.claim
-        self._budget: int | None = None
+        self._watches: list[_Watch] = []
         self.on_stand_down = ExitStack()
         self.is_over = self._refused = False
 
@@ -140,7 +146,7 @@ class ForwardPass:
 
     def _start(self) -> None:
         this_thread.running = self
-        self._budget = _watch_peak(self, self._key, self._needed)
+        self._watches = _watch_peaks(self, self._key, self._needed)
         _start_hooks(self, self._hooks, self._needed)
 
     def _end(self) -> None:
@@ -164,8 +170,8 @@ class ForwardPass:
         """Stop recording, plan if there is no plan yet, and drop what the plan drops."""
         recording, schedule = self.close(outputs), Schedule()
         with no_torch_function():
-            if self._budget is not None:
-                self.scheduler.peaks.expect_backward(recording, self._claim, self._budget)
+            for check, claim, budget in self._watches:
+                check.expect_backward(recording, claim, budget)
             if self.is_over:
                 return
             if self._hooks.recording and recording.nodes:  # or there will be no backward pass

@@ -9,10 +9,11 @@ __all__ = ["Scheduler", "Steadiness", "Warn"]
 import dataclasses
 import math
 import warnings
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
 from functools import partial
 
+from ..backends.base import Backend
 from ..compat.autograd import next_sequence_nr
 from ..engine.fingerprints import mismatches
 from ..engine.guard.claims import Claim
@@ -52,7 +53,12 @@ def _describe(
     if schedule.prediction is None:
         return Plan(strategy, blocks, tally, static)
     peak, plain_peak, budget, tally.seconds, timeline = schedule.prediction
-    return Plan(strategy, blocks, tally, static, peak, plain_peak, budget, timeline=timeline)
+    each = {str(workload.backend.device): schedule.prediction, **schedule.elsewhere}
+    devices = tuple((name, *own[:2]) for name, own in each.items() if schedule.elsewhere)
+    for other in schedule.elsewhere.values():
+        tally.seconds |= {block: seconds for block, seconds in other.seconds.items() if seconds}
+    figures = peak, plain_peak, budget
+    return Plan(strategy, blocks, tally, static, *figures, timeline=timeline, devices=devices)
 
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #76a9981c
@@ -153,11 +159,12 @@ class Steadiness:
 class Scheduler:
     """Asks one strategy for the schedules of one model, and remembers them."""
 
-    def __init__(self, strategy: Strategy) -> None:
+    def __init__(self, strategy: Strategy, warn_once: Callable[..., None] | None = None) -> None:
         self.strategy, self.cache = strategy, PlanCache()
-        self.warn_once = partial(_warn_once, set())
+        self.warn_once = warn_once or partial(_warn_once, set())
         self.plan: Plan | None = None  # of the last step
         self.peaks = PeakCheck(self.warn_once)
+        self.peaks_elsewhere = defaultdict[Backend, PeakCheck](partial(PeakCheck, self.warn_once))
         self.paths = Steadiness()
         self.has_several_passes = False  # in a step, and its strategy minds that
         self.known: set[Operator] = set()  # the operators of the paths that have plans
@@ -171,6 +178,9 @@ class Scheduler:
     def expected(self, key: PlanKey) -> Entry | None:
         """The plan that the next pass is to start with; `None` if it is to be measured."""
         if key in self._wanted or (entry := self.cache.nearest(key)) is None:
+            return None
+        # The guard watches one device, so a model that is split needs a plan for a larger pass.
+        if entry.schedule.elsewhere and key.growth_over(entry.key) > 1:
             return None
         if entry.key != key and entry.thrashed:
             entry.thrashed = False
@@ -200,6 +210,7 @@ class Scheduler:
         on_path = entry is not None and entry.path is recording.path
         self.paths.note(expected=entry is None or on_path or entry.path.hash == 0)
         novel = not on_path and not self.known.issuperset(recording.path.operators())
+        novel |= not on_path and len(workload.backends) > 1
         if entry is None or novel or _is_tight(claim) or not (on_path or claim.guarded):
             entry, on_path = self._measure(key, workload, recording), True
         elif entry.key != key or not claim.measured:

@@ -14,6 +14,8 @@ import torch
 
 from ..compat.autograd import backward_uses_threads
 from ..compat.private import check_torch
+from ..errors import CheckpointError
+from .ranks import ranks
 
 
 # %% ../../nbs/source/10_checkpointer/04_step.ipynb #62733ddb
@@ -71,7 +73,9 @@ def within(start: Callable[[], object], body: Callable[[], _T], stop: Callable[[
         start()
         result = body()
         stop()
-    except BaseException:
+    except BaseException as error:
         stop()
+        if isinstance(error, CheckpointError):
+            ranks.tell_of(error)
         raise
     return result

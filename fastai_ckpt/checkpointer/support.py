@@ -18,7 +18,7 @@ from typing import NoReturn
 from torch import nn
 
 from ..compat.dispatch import without_compiler
-from ..compat.modules import any_sharded
+from ..compat.modules import older_sharding
 from ..errors import CheckpointError
 
 # %% ../../nbs/source/10_checkpointer/00_support.ipynb #ac81c181
@@ -48,23 +48,21 @@ def refuse_compile() -> NoReturn:
     )
 
 
-# %% ../../nbs/source/10_checkpointer/00_support.ipynb #e14af73c
+# %% ../../nbs/source/10_checkpointer/00_support.ipynb #9bc8e460
 def refuse_data_parallel() -> NoReturn:
-    """Raise for a model that is being replicated across threads."""
+    """A model that was pickled in format 1 or 2 has this as its way of being replicated."""
     raise CheckpointError(
-        "fastai_ckpt can't checkpoint under nn.DataParallel, whose replicas run in other threads. "
-        "Use DistributedDataParallel, or learn.distrib_ctx() in fastai."
+        "This model was pickled by an earlier fastai_ckpt, so it can't be given to nn.DataParallel "
+        "as it is. Load its state_dict into a new model, or call the model once by itself first."
     )
 
 
-# %% ../../nbs/source/10_checkpointer/00_support.ipynb #b0190e80
+# %% ../../nbs/source/10_checkpointer/00_support.ipynb #d2005ba5
 def check_supported(modules: list[nn.Module]) -> None:
-    """Raise `CheckpointError` if any of `modules` is run in a way that we can't follow."""
-    if any(issubclass(kind, nn.DataParallel) for kind in set(map(type, modules))):
-        refuse_data_parallel()
-    if any_sharded(modules):
+    """Raise `CheckpointError` if `modules` are sharded in a way that we can't follow."""
+    if name := older_sharding(modules):
         raise CheckpointError(
-            "fastai_ckpt can't checkpoint a model under FSDP, which frees the weights that replay "
-            "needs. Use DistributedDataParallel, or drop fastai_ckpt and wrap the blocks in "
-            "torch.distributed's checkpoint_wrapper."
+            f"fastai_ckpt can't checkpoint a model under {name}, which swaps the memory of the "
+            "weights that replay needs. Use FSDP2 (fully_shard, or fsdp_version: 2 in accelerate), "
+            "or remove fastai_ckpt and use the model's own gradient checkpointing."
         )

@@ -67,7 +67,7 @@ class _Probe(Callback):
 
     def before_batch(self) -> None:
         self.learn.loss_grad = None  # or the last step would end within this one
-        if len(self._seconds) == _GAUGED and self._backend.supported:
+        if len(self._seconds) == _GAUGED and self._backend.measures:
             gc.collect()  # or freeing an earlier step's garbage would lower this one's peak
             self._gauge = self._backend.gauge()
         self._backend.synchronize()

@@ -47,7 +47,7 @@ def plan(
 ) -> int:
     """Print what training `arch` with Adam takes, and return the exit status."""
     name, backend = getattr(arch, "__name__", arch), backend_named(device or default_device())
-    if not backend.supported:
+    if not backend.measures:
         raise ValueError(
             f"Can't measure memory on {backend.device}, so there are no figures for it. Pass "
             "--device cpu for an estimate with the CPU's kernels."

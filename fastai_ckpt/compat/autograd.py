@@ -14,6 +14,7 @@ __all__ = [
     "is_builtin",
     "is_foreign",
     "is_foreign_function",
+    "is_replication",
     "next_sequence_nr",
     "outside_custom_function",
     "packed_by",
@@ -90,6 +91,12 @@ def is_foreign(node: Any) -> bool:
     """Whether `node` is the backward pass of such a function."""
     function = getattr(node, "_forward_cls", None)
     return function is not None and is_foreign_function(function)
+
+
+# %% ../../nbs/source/02_compat/03_autograd.ipynb #c914513c
+def is_replication(node: Any) -> bool:
+    """Whether `node` is where `nn.DataParallel` hands a replica its weights or its inputs."""
+    return type(node).__name__ in ("BroadcastBackward", "ScatterBackward")
 
 
 # %% ../../nbs/source/02_compat/03_autograd.ipynb #9cf14602

@@ -44,7 +44,9 @@ _KeySet, _Exclude = private("_C.DispatchKeySet"), private("_C._ExcludeDispatchKe
 _Force = private("_C._ForceDispatchKeyGuard")
 _is_included = private("_C._dispatch_tls_is_dispatch_key_included")
 _is_excluded = private("_C._dispatch_tls_is_dispatch_key_excluded")
-_ABOVE_MODES = "AutogradFunctionality AutogradOther AutogradNestedTensor AutocastCPU AutocastCUDA"
+_ABOVE_MODES = """
+    AutogradFunctionality AutogradOther AutogradNestedTensor
+    AutocastCPU AutocastCUDA AutocastMPS AutocastXPU AutocastHPU AutocastPrivateUse1"""
 _VMAP = "VmapMode FuncTorchDynamicLayerFrontMode"  # the old kind, and that of `torch.func`
 _BELOW_VMAP = "FuncTorchVmapMode FuncTorchDynamicLayerBackMode"
 

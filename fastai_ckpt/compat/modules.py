@@ -4,20 +4,35 @@
 
 # %% auto #0
 __all__ = [
+    "abort_collectives",
     "all_modules",
     "any_compiled",
-    "any_sharded",
     "buffer_tables",
     "buffers_of",
     "children_of",
+    "gathered_sizes",
     "in_data_parallel",
+    "is_replica",
+    "older_sharding",
     "parameters_of",
+    "sharded_units",
+    "shared_store",
 ]
 
 # %% ../../nbs/source/02_compat/05_modules.ipynb #06954e1d
+import contextlib
+import datetime
+from typing import Any
+
+import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from .compiler import compiled_call
+from .private import look_up
+
+# %% ../../nbs/source/02_compat/05_modules.ipynb #7408edab
+_UNUSED_TAG, _AT_ONCE = 2**30, datetime.timedelta(milliseconds=1)
 
 
 # %% ../../nbs/source/02_compat/05_modules.ipynb #94578840
@@ -41,7 +56,12 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 # %% ../../nbs/source/02_compat/05_modules.ipynb #9dbfc4de
 def parameters_of(modules: list[nn.Module]) -> list[Tensor]:
     """The parameters of `modules` themselves. A shared one appears more than once."""
-    return [p for module in modules for p in module._parameters.values() if p is not None]
+    table = (
+        "_former_parameters"
+        if modules and "_former_parameters" in vars(modules[0])
+        else "_parameters"
+    )
+    return [p for module in modules for p in vars(module)[table].values() if p is not None]
 
 
 # %% ../../nbs/source/02_compat/05_modules.ipynb #c919e456
@@ -56,12 +76,43 @@ def buffers_of(modules: list[nn.Module]) -> list[Tensor]:
     return [b for table in buffer_tables(modules) for b in table.values() if b is not None]
 
 
-# %% ../../nbs/source/02_compat/05_modules.ipynb #f3603dda
-def any_sharded(modules: list[nn.Module]) -> bool:
-    """Whether either version of FSDP manages the parameters of any of `modules`."""
-    return any(
-        "_is_fsdp_managed_module" in own or "_fsdp_states" in own for own in map(vars, modules)
-    )
+# %% ../../nbs/source/02_compat/05_modules.ipynb #ef4043b2
+def sharded_units(modules: list[nn.Module]) -> list[nn.Module]:
+    """Those of `modules` that `fully_shard` was called on. Each gathers its weights to run."""
+    kinds = {kind for kind in set(map(type, modules)) if hasattr(kind, "_get_fsdp_state")}
+    return [module for module in modules if type(module) in kinds] if kinds else []
+
+
+# %% ../../nbs/source/02_compat/05_modules.ipynb #32556fd1
+def gathered_sizes(units: list[nn.Module]) -> list[tuple[int, bool]]:
+    """The bytes of each unit's gathered weights, and whether it frees them after it has run."""
+    states = [unit._get_fsdp_state() for unit in units]  # type: ignore[operator]
+    groups = [
+        g for s in states for g in getattr(s, "_fsdp_param_groups", None) or [s._fsdp_param_group]
+    ]
+    return [
+        (sum(p.sharded_param.nbytes for p in group.fsdp_params), group._reshard_after_forward)
+        for group in dict.fromkeys(filter(None, groups))
+    ]
+
+
+# %% ../../nbs/source/02_compat/05_modules.ipynb #f2f0bcc0
+def older_sharding(modules: list[nn.Module]) -> str:
+    """The name of a way of sharding that swaps a weight's memory, if `modules` are under one."""
+    for weight in parameters_of([module for module in modules if module._parameters][:1]):
+        if "ds_tensor" in vars(weight):
+            return "DeepSpeed's third stage (ZeRO-3)"
+        if "_fsdp_flattened" in vars(weight):
+            return "FSDP's first version"
+    flat = any(vars(module).get("_fsdp_use_orig_params") is False for module in modules[:3])
+    named = any(kind.__name__ == "FullyShardedDataParallel" for kind in set(map(type, modules)))
+    return "FSDP's first version" * (flat or named)
+
+
+# %% ../../nbs/source/02_compat/05_modules.ipynb #3ea10fb6
+def is_replica(module: nn.Module) -> bool:
+    """Whether `nn.DataParallel` has made `module` as a copy for one pass."""
+    return "_is_replica" in vars(module)
 
 
 # %% ../../nbs/source/02_compat/05_modules.ipynb #0c0aa19c
@@ -74,3 +125,21 @@ def any_compiled(modules: list[nn.Module]) -> bool:
 def in_data_parallel() -> bool:
     """Whether a `DistributedDataParallel` is running its module."""
     return nn.parallel.DistributedDataParallel._active_ddp_module is not None
+
+
+# %% ../../nbs/source/02_compat/05_modules.ipynb #728f1e92
+def shared_store() -> Any:
+    """The key-value store through which the ranks found each other."""
+    return look_up("distributed.distributed_c10d._get_default_store")()
+
+
+# %% ../../nbs/source/02_compat/05_modules.ipynb #796cce39
+def abort_collectives() -> None:
+    """Close this rank's connections, so that the collectives of the others fail."""
+    for group in list(look_up("distributed.distributed_c10d._world").pg_map):
+        group.abort()
+        if "gloo" in dist.get_backend(group):  # which closes them only when a wait times out
+            with contextlib.suppress(RuntimeError):
+                group.recv([torch.empty(1)], (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(
+                    _AT_ONCE
+                )

@@ -10,8 +10,10 @@ __all__ = [
     "has_storage",
     "held_tensors",
     "is_dense",
+    "is_freed",
     "is_shared",
     "is_weight",
+    "local_part",
     "make_wrapper",
     "tensor_leaves",
     "tensors_in",
@@ -185,9 +187,21 @@ def held_tensors(tree: object, depth: int = 2) -> list[Tensor]:
     return found
 
 
+# %% ../../nbs/source/02_compat/02_tensors.ipynb #4ccee76c
+def local_part(tensor: Tensor) -> Tensor:
+    """This rank's shard of a distributed tensor; any other tensor as it is."""
+    return tensor if type(tensor) is Parameter else getattr(tensor, "_local_tensor", tensor)
+
+
+# %% ../../nbs/source/02_compat/02_tensors.ipynb #8381ac3f
+def is_freed(tensor: Tensor) -> bool:
+    """Whether FSDP has taken the memory of `tensor` away, until it next gathers it."""
+    return has_storage(tensor) and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+
+
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #7173aba4
 def bytes_of(tensors: Iterable[Tensor]) -> int:
     """The bytes of dense `tensors`, counting each piece of memory once."""
     with no_torch_function():
-        dense = [t for t in tensors if not is_lazy(t) and t.layout is _STRIDED]
+        dense = [t for t in map(local_part, tensors) if not is_lazy(t) and t.layout is _STRIDED]
         return sum({(Tensor.data_ptr(t) or id(t), t.nbytes): t.nbytes for t in dense}.values())

@@ -63,9 +63,14 @@ class Schedule:
     fates: dict[int, Fate] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)  # of the values that they were chosen for
     substitutes: dict[int, Substitute] = field(default_factory=dict)  # by node, from the first
+    cuts: dict[int, Substitute] = field(default_factory=dict)  # by op of the forward pass
     limit: Limit | None = None  # for the guard, when the fates alone don't keep it
     replan: "Callable[[int], Schedule | None] | None" = None  # for a lower peak, if there is a way
+    exact: bool = (
+        True  # its cuts have the bits of the whole, so they may replay an op that ran whole
+    )
     idle: bool = False  # it has nothing to drop, so a steady step need not be recorded
     warning: str = ""  # why it saves less than was asked for
     warning_if_whole: str = ""  # likewise, if its backward pass shows that it is the whole model
     prediction: Prediction | None = None
+    elsewhere: dict[str, Prediction] = field(default_factory=dict)  # by the other devices' names

@@ -25,7 +25,7 @@ from .operators.facts import Kwargs, Operator
 from .operators.fallbacks import EngineChoice
 from .operators.packing import Codec
 from .operators.randomness import RandomState
-from .schedule import OFFLOAD, PACK, RECOMPUTE_ONCE, Fate
+from .schedule import OFFLOAD, PACK, RECOMPUTE_ONCE, Fate, Substitute
 from .stores import RECOMPUTED, Kept, Offloaded, Packed, Store
 from .weights import Weight
 
@@ -167,6 +167,11 @@ class Op:
     piece_bytes: int = 0  # if it ran on a few rows at a time
     seconds: float = 0.0
     tried: bool = False  # it was run a second time, to see whether it repeats
+
+    def cut(self, substitute: Substitute) -> None:
+        """Have `substitute` run it, now and in any replay."""
+        whole = self.operator.func
+        self.func = lambda *args: substitute(whole, args, {})
 
     def call(self, bases: dict[Value, Tensor]) -> Any:
         """Run it on `bases`, which holds a tensor for each of its inputs."""

@@ -75,8 +75,7 @@ class GradientCheckpointCallback(LoopCallback, Callback):
             return run()
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
-        if self.log_memory:
-            self._meter.before_backward([loss])
+        self._before_backward(loss)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
         for name, peak in self._take_peak().items():

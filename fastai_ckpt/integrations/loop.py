@@ -16,17 +16,18 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
+from ..backends.base import Backend
 from ..backends.instruments import Meter
-from ..backends.registry import backend_of
 from ..checkpointer.core import Checkpointer, validating
 from ..checkpointer.step import TrainingStep, this_thread, within
-from ..compat.modules import all_modules, any_compiled, buffers_of, parameters_of
+from ..compat.modules import all_modules
 from ..compat.tensors import held_tensors
 from ..measure.workload import Loop, Workload, held_by
 from ..report.history import History
 from ..report.plan import Plan
 from ..strategies.memory_aware import BestEffort, Choice, strategy_from
 from .fastai.optimizers import measure_optimizer
+from .meters import meters_for
 
 # %% ../../nbs/source/14_integrations/loop.ipynb #0cc262ce
 _T = TypeVar("_T")
@@ -43,16 +44,6 @@ def wrap_method(owner: object, name: str, around: Callable[..., Any], stack: Exi
     attributes[name] = functools.wraps(original)(functools.partial(around, original))
 
 
-# %% ../../nbs/source/14_integrations/loop.ipynb #84aeb085
-def _meter_for(model: nn.Module, loop: Loop) -> Meter:
-    modules, others = all_modules(model), loop.others()
-
-    def residents() -> list[Tensor]:
-        return parameters_of(modules) + buffers_of(modules) + loop.optimizer.present() + others
-
-    return backend_of(model.parameters()).meter(residents, any_compiled(modules))
-
-
 # %% ../../nbs/source/14_integrations/loop.ipynb #6a8b711b
 class LoopCallback:
     """The arguments, the history and the plan of fastai's `GradientCheckpointCallback`."""
@@ -60,7 +51,7 @@ class LoopCallback:
     # For the length of a fit
     _wrappers: ExitStack | None = None
     _loop: Loop | None = None
-    _meter = Meter()
+    _meters: dict[Backend, Meter] | None = None
 
     def __init__(
         self,
@@ -78,7 +69,7 @@ class LoopCallback:
         self._checkpointer, self._history = Checkpointer(self.strategy), History()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_loop": None, "_meter": Meter(), "_wrappers": None}
+        return {**vars(self), "_loop": None, "_meters": None, "_wrappers": None}
 
     @property
     def plan(self) -> Plan | None:
@@ -104,7 +95,7 @@ class LoopCallback:
     def _end_fit(self) -> None:
         if self._wrappers is not None:
             self._wrappers.close()
-        self._wrappers, self._loop, self._meter = None, None, Meter()
+        self._wrappers = self._loop = self._meters = None
 
     def _batch(
         self,
@@ -122,13 +113,15 @@ class LoopCallback:
             self._loop = Loop(
                 measure_optimizer(optimizer), others=others, frees_gradients=not accumulates
             )
-            self._meter = _meter_for(model, self._loop)
+        if self._meters is None or not self.log_memory:
+            lasting, state = self._loop.others(), self._loop.optimizer.present
+            self._meters = meters_for(model, lambda: state() + lasting, self.log_memory)
         workload = Workload(all_modules(model), held_tensors(batch), self._loop)
-        meter = self._meter if self.log_memory else Meter()
+        meters, self._meters = self._meters, self._meters if self.log_memory else None
         step = TrainingStep(replaying=self._on, governing=True)
         if self._on:
             train = functools.partial(self.strategy.explaining, workload, train)
-        with self._history.batch(workload.backend, meter, workload.inputs, place, 0, self._on):
+        with self._history.batch(meters, workload.inputs, place, 0, self._on):
             return within(step.start, train, step.stop)
 
     def _forward(
@@ -139,6 +132,10 @@ class LoopCallback:
             return forward()
         loop = replace(self._loop, includes_loss=to_loss)
         return self._checkpointer.record(model, forward, batch, loop)
+
+    def _before_backward(self, loss: Tensor) -> None:
+        for meter in (self._meters or {}).values():
+            meter.before_backward([loss])
 
     def _validating(self, model: nn.Module, fix: str) -> AbstractContextManager[None]:
         if not (self._on and self._loop):

@@ -115,8 +115,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
         return self._pass(model, forward, inputs, to_loss=True)
 
     def _backward(self, backward: Callable[..., None], loss: Tensor, **kwargs: Any) -> None:
-        if self.log_memory:
-            self._meter.before_backward([loss])
+        self._before_backward(loss)
         backward(loss, **kwargs)
 
     def _evaluate(

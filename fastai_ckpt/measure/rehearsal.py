@@ -8,8 +8,10 @@ __all__ = ["Rehearsed", "rehearse"]
 # %% ../../nbs/source/07_measure/03_rehearsal.ipynb #c82ddeab
 import functools
 import math
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
@@ -17,14 +19,24 @@ from torch.autograd.graph import get_gradient_edge
 from fastai_ckpt.compat.autograd import (
     gradient_slots,
     is_builtin,
+    is_replication,
     packed_by,
     saved_convolution,
     sequence_nr,
 )
+from fastai_ckpt.measure.nodes import (
+    Edge,
+    Node,
+    call_node,
+    feeds_weight,
+    first_call,
+    node_order,
+    zeros_for,
+)
 
 from ..backends.registry import is_plain
 from ..compat.dispatch import observed
-from ..compat.tensors import base_of, bytes_of, is_weight, tensors_in
+from ..compat.tensors import base_of, bytes_of, is_freed, is_weight, tensors_in
 from ..engine.layouts import Layout, fills_storage, layout_of
 from ..engine.pieces.convolution import BACKWARD
 from ..engine.pieces.deferred import HOOK, Deferred, Memory
@@ -34,11 +46,11 @@ from ..engine.record.recording import Recording
 from ..engine.replay.saves import Save, standing_in, unpack
 from ..engine.values import Blank, Value
 from ..planning.cost_model import Moment, Split
+from ..planning.pieces import LEAST_BYTES
 from ..planning.progress import Progress
 from .bench import Bench
-from .nodes import Edge, Node, call_node, feeds_weight, node_order, zeros_for
-from .probe import Kernel
-from .splitting import Splitter
+from .probe import Kernel, sketch_of, zeros_like
+from .splitting import Cutter, Splitter
 
 
 # %% ../../nbs/source/07_measure/03_rehearsal.ipynb #6a30f4ac
@@ -50,10 +62,21 @@ class Rehearsed:
     moment: Moment
 
 
+# %% ../../nbs/source/07_measure/03_rehearsal.ipynb #44d255b9
+# By the name of its node: the position of the input among the arguments of the kernel.
+_BATCH_NORMS = {"NativeBatchNormBackward0": 1, "CudnnBatchNormBackward0": 0}
+
+
+# %% ../../nbs/source/07_measure/03_rehearsal.ipynb #707633cd
+def _has_reserve(args: Sequence[Any]) -> bool:
+    """Whether cuDNN has left bytes for its backward kernel, which can't be cut."""
+    return isinstance(args[-1], Tensor) and args[-1].numel() > 0
+
+
 # %% ../../nbs/source/07_measure/03_rehearsal.ipynb #a145560a
 def _stand_in(save: Save) -> Tensor:
     if save.tensor is not None:
-        return save.tensor.detach()
+        return zeros_like(save.tensor) if is_freed(save.tensor) else save.tensor.detach()
     if save.blank is not None:
         return save.blank.make().zero_()
     assert save.value is not None and save.layout is not None
@@ -94,7 +117,7 @@ class _Rehearsal:
         bench.gauge.lap()
         self.bench, self.baseline = bench, bench.gauge.live
         self.in_flight = {edge: zeros for edge in roots if (zeros := zeros_for(edge)) is not None}
-        self.splitters: dict[str, Splitter] = {}  # like convolutions share one
+        self.splitters: dict[str, Splitter | Cutter] = {}  # like kernels share one
         self.for_weights: dict[Edge, int] = {}
         self.finished = 0  # bytes of gradients that have reached their weights
         self.sources: list[Save] = []  # of deferred tensors so far
@@ -131,7 +154,9 @@ class _Rehearsal:
 
     def deliver(self, edge: Edge, gradient: Tensor) -> None:
         earlier = self.in_flight.pop(edge, None)
-        if earlier is None:
+        if is_replication(edge[0]):  # a replica's gradients count as static memory too
+            self.finished += bytes_of([gradient])
+        elif earlier is None:
             self.in_flight[edge] = gradient
         elif self._owned(earlier, gradient):
             self.in_flight[edge] = earlier.add_(gradient)
@@ -199,6 +224,13 @@ class _Rehearsal:
             moment.donor = _donor(saves, kernel.args[1].layout)
             if self.bench.backend.searches():  # which takes all the room it finds, but only once
                 call_node(node, [gradient], self.bench.backend)
+        elif name in _BATCH_NORMS and is_plain(gradient) and gradient.nbytes >= LEAST_BYTES:
+            func, sketch = first_call(node, [gradient], self.bench.backend)
+            if func is not None and "batch_norm" in func.__name__ and not _has_reserve(sketch):
+                saved = _BATCH_NORMS[name]
+                cutter = Cutter(func, sketch := sketch_of(sketch), saved)
+                moment.try_pieces = self.splitters.setdefault(str(sketch), cutter)
+                moment.donor = _donor(saves, sketch[saved].layout)
         elif name in ELEMENTWISE and is_plain(gradient):
             moment.donor, nbytes = _donor(saves, layout_of(gradient)), gradient.nbytes
             if moment.donor is not None:

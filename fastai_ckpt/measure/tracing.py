@@ -18,12 +18,13 @@ from ..compat.tensors import bytes_of, is_shared
 from ..engine.fingerprints import fingerprint_bytes
 from ..engine.record.recording import Recording
 from ..engine.values import Op, Value
-from ..planning.cost_model import Activation, CostModel, Moment, Recipe
+from ..planning.cost_model import Activation, CostModel, Moment, Recipe, Split
 from ..planning.progress import Progress
 from .bench import Bench, Cost, on_bench
 from .estimates import estimate_nodes, estimate_ops
 from .probe import Kernel, probe_op, probe_packing
 from .rehearsal import Rehearsed, rehearse
+from .splitting import Cutter
 
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #c15a3b83
 _GENERATOR_STATES = 10_112  # bytes, for two
@@ -57,8 +58,17 @@ def _needs_two_samples(op: Op, made: list[Value]) -> bool:
     return bool(training) and math.prod(made[0].layout[2][2:]) == 1
 
 
+# %% ../../nbs/source/07_measure/04_tracing.ipynb #3e58fe7d
+def _less(cutter: Cutter, results: int, exact: bool) -> Split | None:
+    """In the forward pass, a moment's burst doesn't include its `results`."""
+    split = cutter(exact)
+    return split and split._replace(burst=max(split.burst - results, 0))
+
+
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #bc30415e
-def _add_op(costs: CostModel, op: Op, cost: Cost | None, made: list[Value]) -> None:
+def _add_op(
+    costs: CostModel, op: Op, cost: Cost | None, made: list[Value], cutters: dict[str, Cutter]
+) -> None:
     activations = costs.activations
     made_bytes = sum(activations[value.index].nbytes for value in made)
     if cost is not None:
@@ -74,12 +84,17 @@ def _add_op(costs: CostModel, op: Op, cost: Cost | None, made: list[Value]) -> N
     for value in made:
         activations[value.index].batched = len(fixed) < len(sources) or not (sources or op.weights)
     weight_bytes = sum(value.nbytes for value in fixed) + bytes_of(w.data for w in op.weights)
-    seconds, remeasure = cost.seconds if cost else op.seconds, None
+    seconds, remeasure, cutter = cost.seconds if cost else op.seconds, None, None
     if op.func is not None and op.operator.convolves:
         kernel = Kernel(op.func, op.args, batches=1)
+        cutter = cutters.setdefault(str(kernel.args), Cutter(op.func, kernel.args))
         remeasure = lambda share: kernel.peak(share) - int(share * made_bytes)  # noqa: E731
     moment = Moment(burst=workspace, node_end=op.index, weight_bytes=weight_bytes, seconds=seconds)
     moment.remeasure, moment.tried, moment.block = remeasure, op.tried, op.block
+    moment.node, moment.try_pieces = (
+        op.index,
+        cutter and functools.partial(_less, cutter, made_bytes),
+    )
     costs.moments.append(moment)
     if outputs := [value.index for value in made if value.recipe is op]:
         workspace += made_bytes - sum(activations[index].nbytes for index in outputs)
@@ -93,7 +108,7 @@ def _add_op(costs: CostModel, op: Op, cost: Cost | None, made: list[Value]) -> N
 # %% ../../nbs/source/07_measure/04_tracing.ipynb #9ee18f6d
 def _add_forward(costs: CostModel, recording: Recording, probed: list[Cost | None]) -> None:
     """One moment for each op, and a recipe for each value."""
-    born_at = defaultdict(list)
+    born_at, cutters = defaultdict(list), dict[str, Cutter]()
     for value in recording.values:
         if value.external:
             costs.activations[value.index].batched = value in recording.inputs
@@ -102,7 +117,7 @@ def _add_forward(costs: CostModel, recording: Recording, probed: list[Cost | Non
     # What can't be rebuilt gets a recipe that never runs, ahead of all that read it.
     costs.recipes += [Recipe([value.index]) for value in recording.values if value.recipe is None]
     for op, cost in zip(recording.ops, probed, strict=True):
-        _add_op(costs, op, cost, born_at[op.index])
+        _add_op(costs, op, cost, born_at[op.index], cutters)
         if _needs_two_samples(op, born_at[op.index]):
             costs.least_bs = 2
     costs.moments.append(Moment(node_end=costs.turn))

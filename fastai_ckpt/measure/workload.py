@@ -6,6 +6,7 @@
 __all__ = ["Loop", "Workload", "held_by"]
 
 # %% ../../nbs/source/07_measure/06_workload.ipynb #a166692e
+import copy
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -14,11 +15,18 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.nn.parameter import is_lazy
 
-from ..backends.registry import backend_of
+from fastai_ckpt.compat.modules import (
+    buffers_of,
+    gathered_sizes,
+    in_data_parallel,
+    parameters_of,
+    sharded_units,
+)
+
+from ..backends.base import Backend
+from ..backends.registry import backends_of
 from ..compat.dispatch import no_torch_function
-from ..compat.modules import buffers_of, in_data_parallel, parameters_of
 from ..compat.tensors import bytes_of, tensor_leaves
 from ..engine.record.recording import Recording
 from ..engine.replay.pending import optimizers
@@ -30,6 +38,9 @@ from .tracing import costs_of
 
 # %% ../../nbs/source/07_measure/06_workload.ipynb #201fef96
 _BATCHES_IN_A_LEARNER = 2.25  # this one, its bytes before they became floats, and the last one
+_COPIES_OF_A_UNIT = (
+    5  # its weights, the next one's, its gradients, and a buffer for each collective
+)
 _LOSS_COPIES = 4  # of the model's output
 
 
@@ -85,13 +96,31 @@ class Workload:
         self.loop = loop or Loop(unknown, includes_loss=False)
         with no_torch_function():
             self.inputs = [t for t in inputs if t.layout is torch.strided and not t.is_nested]
-            self.backend = backend_of(self.parameters or self.inputs)
+            self.backends = backends_of(self.parameters or self.inputs)
+        self.backend, self.sharded = self.backends[0], sharded_units(modules)
         self.whole = self._in_loop  # the modules are all that trains
         self.offloads = False  # the model's own switch, which we stand in for, would have
         self.waits = False  # beside other passes of the same step
         self.knows_optimizer = self._in_loop  # or its figures are a cautious guess
         self.allocated = self.backend.allocated()  # outside any forward pass, once that is known
+        self._allocated_elsewhere = {each: each.allocated() for each in self.backends[1:]}
         self._buckets = in_data_parallel()
+
+    def on(self, backend: Backend) -> "Workload":
+        """The same step, as one of the devices that the model is split over sees it."""
+        if backend is self.backend:
+            return self
+        twin = copy.copy(self)
+        twin.backend, twin.allocated = backend, self._allocated_elsewhere[backend]
+        return twin
+
+    def _gathered_bytes(self) -> int:
+        """What FSDP holds of whole weights and their gradients, at most."""
+        sizes = gathered_sizes(self.sharded)
+        lasting = sum(nbytes for nbytes, frees in sizes[1:] if not frees) + 2 * sum(
+            n for n, _ in sizes[:1]
+        )
+        return lasting + _COPIES_OF_A_UNIT * max((nbytes for nbytes, _ in sizes[1:]), default=0)
 
     @property
     def length(self) -> int:
@@ -110,8 +139,8 @@ class Workload:
         """The bytes of the gradients that the backward pass will allocate."""
         with no_torch_function():
             weights = [p for p in self.parameters if p.requires_grad and p.is_leaf]
-            missing = {id(p): p.nbytes for p in weights if p.grad is None and not is_lazy(p)}
-            return sum(missing.values())
+            missing = [p for p in weights if p.grad is None]
+        return self._bytes_here(missing) if missing else 0
 
     def state_bytes(self) -> int:
         """The bytes of the optimizer's state so far."""
@@ -147,7 +176,8 @@ class Workload:
             gradients=trained * (1 + buckets),
             optimizer=max(round(optimizer.state * trained), state),
             batch=math.ceil(batch * (_BATCHES_IN_A_LEARNER if self._in_loop else 1)) + replaced,
-            other=max(self.allocated - present - trained * buckets, others),
+            other=max(self.allocated - present - trained * buckets, others)
+            + self._gathered_bytes(),
             stepping=round(optimizer.workspace * largest + optimizer.together * trained),
             present=max(present + others, self.allocated),
         )
@@ -155,7 +185,8 @@ class Workload:
     def forecast(self, recording: Recording, progress: Progress | None) -> Forecast:
         """Measure the step whose forward pass is `recording`; without `progress`, estimate it."""
         costs = costs_of(recording, self.backend, progress)
-        costs.loss_bytes = 0 if self.loop.includes_loss else _loss_allowance(recording.outputs)
+        outputs = [each for each in recording.outputs if each.device == self.backend.device]
+        costs.loss_bytes = 0 if self.loop.includes_loss else _loss_allowance(outputs)
         costs.waits = self.waits
         bs = next((len(tensor) for tensor in self.inputs if tensor.dim()), 1)
         if (link := self.backend.link) is not None:

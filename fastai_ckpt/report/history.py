@@ -51,7 +51,7 @@ class Bytes(float):
 
 # %% ../../nbs/source/09_report/02_history.ipynb #780d7673
 class History:
-    """One row for each batch."""
+    """One row for each batch and device."""
 
     def __init__(self) -> None:
         self.rows: list[tuple[Any, ...]] = []  # the latest end with a stopwatch, not with seconds
@@ -63,10 +63,11 @@ class History:
         return vars(self)
 
     def _read_stopwatches(self, lag: int = 0) -> None:
-        for at in range(max(len(self.rows) - 2 * _LAG, 0), len(self.rows) - lag):
+        for at in reversed(range(len(self.rows) - lag)):
             *figures, stopwatch = self.rows[at]
-            if isinstance(stopwatch, Stopwatch):
-                self.rows[at] = (*figures, stopwatch.seconds())
+            if not isinstance(stopwatch, Stopwatch):
+                break
+            self.rows[at] = (*figures, stopwatch.seconds())
 
     def frame(self) -> pd.DataFrame:
         """The rows as a table."""
@@ -76,26 +77,27 @@ class History:
     @contextmanager
     def batch(
         self,
-        backend: Backend,
-        meter: Meter,
+        meters: dict[Backend, Meter],
         tensors: list[Tensor],
         place: tuple[int, int],
         stepping: float | None,
         checkpointing: bool,
     ) -> Iterator[None]:
-        """Add a row for the batch that runs inside. `stepping` is `None` in validation."""
-        stopwatch, training = backend.stopwatch(), stepping is not None
+        """Add the rows of the batch that runs inside. `stepping` is `None` in validation."""
+        stopwatch, training = next(iter(meters)).stopwatch(), stepping is not None
         try:
-            meter.begin(tensors)
+            for meter in meters.values():
+                meter.begin(tensors)
             yield
-            reading = meter.end(stepping)
+            readings = [meter.end(stepping) for meter in meters.values()]
         except BaseException:  # here too, since Ctrl-C could cut the first call short
-            reading = meter.end(stepping)
+            readings = [meter.end(stepping) for meter in meters.values()]
             raise
         finally:
             stopwatch.stop()
-            labels = max(self.fit, 0), *place, training, checkpointing, str(backend.device)
-            self.rows.append((*labels, *reading, stopwatch))
-            self._read_stopwatches(_LAG)
-            if reading.peak_bytes is not None:
-                self.epoch_peak = max(reading.peak_bytes, self.epoch_peak)
+            for backend, reading in zip(meters, readings, strict=True):
+                labels = max(self.fit, 0), *place, training, checkpointing, str(backend.device)
+                self.rows.append((*labels, *reading, stopwatch))
+                if reading.peak_bytes is not None:
+                    self.epoch_peak = max(reading.peak_bytes, self.epoch_peak)
+            self._read_stopwatches(_LAG * len(meters))

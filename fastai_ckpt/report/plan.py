@@ -27,7 +27,8 @@ class Plan:
 
     `peak_bytes` and `plain_peak_bytes` are the predicted peaks of all tensor memory, weights and
     optimizer state included. `MemoryAware` measures its kernels for them, and has a `budget`. The
-    other strategies estimate them from sizes.
+    other strategies estimate them from sizes. With several devices those are the first one's, and
+    `devices` has the name and both peaks of each.
     """
 
     strategy: Strategy
@@ -39,6 +40,9 @@ class Plan:
     budget: int | None = None
     unmeasured: str = ""  # why it has no figures
     timeline: Timeline = ()
+    devices: tuple[
+        tuple[str, int, int], ...
+    ] = ()  # if there are several: each, with those two peaks
 
     @property
     def table(self) -> pd.DataFrame:
@@ -84,6 +88,10 @@ class Plan:
                 f"Predicted peak {format_size(self.peak_bytes)}{within}; "
                 f"plain training needs {format_size(self.plain_peak_bytes)}."
             )
+        notes += [
+            f"On {name}: {format_size(peak)}; plain training needs {format_size(plain_peak)}."
+            for name, peak, plain_peak in self.devices
+        ]
         if self.timeline:
             _, _, plain, ours = zip(*self.timeline, strict=True)
             lasting = min(footprint.resident, *ours)  # some loops free their gradients

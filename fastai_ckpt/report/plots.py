@@ -27,7 +27,13 @@ def plot_history(
     history: pd.DataFrame, budget: int | None, ax: Axes | None = None, plain: int | None = None
 ) -> Axes:
     """Draw each batch's memory, the budget, the `plain` peak, and where checkpointing was off."""
-    ax = _axes(ax)
+    ax, fullest = _axes(ax), history.device[history.peak_bytes.idxmax()]
+    if (
+        history.duplicated(["fit", "epoch", "batch", "training"]).any()
+        and history.device.nunique() > 1
+    ):
+        history = history[history.device == fullest].reset_index(drop=True)
+        ax.set_title(f"{fullest}, the fullest device")
     peaks = history.peak_bytes.astype(float)
     ax.plot(peaks.where(history.training), ".-", label="training peak")
     if not history.training.all():

@@ -87,7 +87,7 @@ class Strategy:
         """Call `work`. A strategy that plans says what is too large if that runs out of memory."""
         if not self.plans:
             return work()
-        named = workload.backend.supported and self.budget_on(workload.backend) is not None
+        named = workload.backend.measures and self.budget_on(workload.backend) is not None
         return explained(workload, work, named)
 
     def in_place_of_switch(self) -> "Strategy":
@@ -120,6 +120,10 @@ class Strategy:
             warning=warning(workload.whole),
             warning_if_whole=warning(True),
             prediction=_estimate(workload, recording),
+            elsewhere={
+                str(each.device): _estimate(workload.on(each), recording)
+                for each in workload.backends[1:]
+            },
         )
 
 

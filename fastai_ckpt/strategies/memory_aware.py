@@ -30,13 +30,13 @@ from ..engine.guard.claims import OF_FREE_MEMORY
 from ..engine.limit import ROOMY, Limit
 from ..engine.record.deferring import Deferral, logit_widths
 from ..engine.record.recording import Recording
-from ..engine.schedule import Schedule
+from ..engine.schedule import RECOMPUTE_EACH_USE, Prediction, Schedule
 from ..measure.full_device import too_large
 from ..measure.workload import Workload
 from ..planning.cost_model import CostModel
 from ..planning.forecast import Forecast
 from ..planning.guarding import describe_step
-from ..planning.pieces import substitutes_for
+from ..planning.pieces import cuts_for, substitutes_for
 from ..planning.progress import Progress
 from ..planning.search import relaxed
 from ..planning.simulate import Simulation
@@ -80,6 +80,8 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
     return Schedule(
         fates=plan.chosen_fates(),
         substitutes=substitutes_for(plan),
+        cuts=cuts_for(plan),
+        exact=forecast.exact,
         limit=limit,
         replan=replan,
         idle=not limit.ratio and ROOMY * max(plan.peak, plain) <= limit.nbytes,
@@ -148,6 +150,25 @@ def _fit_device(
     return plan, limit, warning
 
 
+# %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #85d28a39
+def _plan_device(strategy: "MemoryAware", workload: Workload, recording: Recording) -> Schedule:
+    """The schedule for the values that are on the device of `workload`."""
+    progress, backend = Progress(), workload.backend
+    forecast = workload.forecast(recording, progress if backend.measures else None)
+    forecast = replace(forecast, exact=strategy.exact)
+    if not strategy.offload:
+        forecast.step.host = None
+    if (budget := strategy.bytes_for(forecast, backend)) is None:
+        plan, limit, warning = _fit_device(strategy, workload, forecast, progress)
+    else:
+        plan, limit, warning = _fit_budget(strategy, workload, forecast, budget, progress)
+    limit.watches_device = strategy.budget_on(backend) is None and workload.allocated > 0
+    limit.inputs = bytes_of(workload.inputs)
+    backend.expect_crowding(forecast.peak(plan) > _CROWDED * workload.capacity(forecast.static))
+    schedule = _schedule_of(plan, forecast, describe_step(limit, forecast, plan))
+    return replace(schedule, warning=warning)
+
+
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #12ebc4e4
 @dataclass(frozen=True, init=False)
 class MemoryAware(Strategy):
@@ -210,12 +231,18 @@ class MemoryAware(Strategy):
     def names_figure(self) -> bool:
         return not isinstance(self.budget, str)
 
+    def needs_measuring(self) -> bool:
+        """Whether it promises a figure, which only an allocator's peak could confirm."""
+        return self.names_figure()
+
     def minds_other_passes(self) -> bool:
         return self.budget == "low"
 
     def deferral(self, workload: Workload) -> Deferral | None:
+        if workload.backend.untried:  # no check would notice if its kernels mind a row's place
+            return None
         widths, static = logit_widths(workload.modules), workload.static_memory()
-        if self.exact:
+        if self.exact or workload.sharded:  # a product by rows reads its weight after its unit
             return Deferral(widths)
         # A product by rows is made again for each use, so only if it would crowd the step.
         room = (self.budget_on(workload.backend) or workload.capacity(static)) - static.resident
@@ -227,7 +254,10 @@ class MemoryAware(Strategy):
         return bool(self.ratio) or isinstance(self.budget, str)
 
     def prepare(self, workload: Workload) -> None:
-        workload.backend.expect_crowding(None)
+        if self.needs_measuring():
+            workload.backend.require_support()
+        for backend in workload.backends:
+            backend.expect_crowding(None)
         if not (self.ratio or isinstance(self.budget, str)):
             workload.backend.make_room(self.budget_on(workload.backend) or math.inf)
 
@@ -257,20 +287,17 @@ class MemoryAware(Strategy):
         return Limit(name, nbytes, budget=budget)
 
     def schedule(self, workload: Workload, recording: Recording) -> Schedule:
-        progress, backend = Progress(), workload.backend
-        forecast = replace(workload.forecast(recording, progress), exact=self.exact)
-        if not self.offload:
-            forecast.step.host = None
-        if (budget := self.bytes_for(forecast, backend)) is None:
-            plan, limit, warning = _fit_device(self, workload, forecast, progress)
-        else:
-            plan, limit, warning = _fit_budget(self, workload, forecast, budget, progress)
-        limit.watches_device = self.budget_on(backend) is None and workload.allocated > 0
-        limit.inputs = bytes_of(workload.inputs)
-        backend.expect_crowding(forecast.peak(plan) > _CROWDED * workload.capacity(forecast.static))
-        schedule = _schedule_of(plan, forecast, describe_step(limit, forecast, plan))
-        sizes = {value.index: value.nbytes for value in recording.values}
-        return replace(schedule, sizes=sizes, warning=warning)
+        # No recipe crosses from one device to another, so each is planned by itself.
+        first, *others = (_plan_device(self, workload.on(b), recording) for b in workload.backends)
+        first.sizes = {value.index: value.nbytes for value in recording.values}
+        for backend, other in zip(workload.backends[1:], others, strict=True):
+            for index in [value.index for value in recording.values if value.backend is backend]:
+                first.fates[index] = other.fates.get(index, RECOMPUTE_EACH_USE)
+            first.substitutes |= other.substitutes
+            first.cuts |= other.cuts
+            first.idle, first.replan, first.warning = False, None, first.warning or other.warning
+            first.elsewhere[str(backend.device)] = cast(Prediction, other.prediction)
+        return first
 
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #fccb279e
@@ -305,6 +332,9 @@ class BestEffort(MemoryAware):
         super().__init__(ratio=0.5, exact=exact, offload=offload)
 
     def names_share(self) -> bool:
+        return False
+
+    def needs_measuring(self) -> bool:
         return False
 
     def in_place_of_switch(self) -> Strategy:

@@ -59,7 +59,8 @@ def evict(claim: Claim, rivals: list[Claim], nbytes: float, spared: Container[Va
     offers: list[tuple[float, int, int, Value, Claim]] = []
     for holder in (claim, *rivals):
         for value in holder.kept() if holder.limit or holder is claim else ():
-            if value.recipe is not None and value.nbytes and value not in spared:
+            here = value.backend is claim.backend
+            if here and value.recipe is not None and value.nbytes and value not in spared:
                 # A backward pass goes back from its position, and a rival's starts after ours.
                 distance = holder.position - value.born + claim.position * (holder is not claim)
                 worth = value.nbytes * (distance + 1 if distance >= 0 else 10**6)

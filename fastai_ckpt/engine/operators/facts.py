@@ -26,7 +26,7 @@ from fastai_ckpt.engine.operators.replayable import (
     SCRATCH,
 )
 
-from ...backends.registry import backend_for
+from ...backends.registry import HOST, backend_for
 from ...compat.compiler import Region
 from ...compat.dispatch import kernel_of, schema_of
 from ...compat.tensors import tensors_in
@@ -80,7 +80,7 @@ _CONDITIONS: dict[str, Callable[[Args, Kwargs], bool]] = {
     "copy_": lambda args, _: args[0].device == getattr(args[1], "device", args[0].device),
     "_to_copy": lambda args, kwargs: kwargs.get("device") in (None, args[0].device),
     "native_dropout": lambda args, _: (
-        backend_for(args[0].device).fuses_dropout and 0 < args[1] < 1 and args[2] is not False
+        backend_for(args[0].device) is not HOST and 0 < args[1] < 1 and args[2] is not False
     ),
     "_cudnn_rnn": lambda args, _: not (args[11] and args[12]),  # its dropout has a state of its own
     "normal": lambda args, _: not isinstance(args[1], Tensor),  # or it checks the deviations

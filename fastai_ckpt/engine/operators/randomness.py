@@ -37,6 +37,8 @@ def dropout_again(
     batch: Tensor, p: float, train: bool | None, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     """`native_dropout`, by the same kernel's other way in, which takes a generator."""
+    if not backend_for(batch.device).fuses_dropout:
+        return with_generator(torch.native_dropout, batch, p, train, generator=generator)  # type: ignore[no-any-return]
     output, mask = fused_dropout(batch, 1 - p, generator)
     return output, mask.view(torch.bool)
 
@@ -46,10 +48,5 @@ def with_generator(
     kernel: Callable[..., Any], *args: Any, generator: torch.Generator, **kwargs: Any
 ) -> Any:
     """Run a GPU's `kernel`, which knows only the default generator, on the numbers of another."""
-    default = backend_for(generator.device).generator()
-    own = default.graphsafe_get_state()
-    try:
-        default.graphsafe_set_state(generator)
+    with backend_for(generator.device).drawing_from(generator):
         return kernel(*args, **kwargs)
-    finally:
-        default.graphsafe_set_state(own)

@@ -69,13 +69,13 @@ _IN_PLACE = {
 class Memory:
     """What a deferred tensor and its views share: a `formula`, or once that has run, a `matrix`."""
 
-    unsettled: ClassVar["weakref.WeakSet[Memory]"] = weakref.WeakSet()
+    unsettled: ClassVar[weakref.WeakValueDictionary[int, "Memory"]] = weakref.WeakValueDictionary()
 
     def __init__(self, content: Formula | Tensor) -> None:
         self.formula = content if isinstance(content, Formula) else None
         self.matrix = content if isinstance(content, Tensor) else None
         if self.formula is not None:
-            self.unsettled.add(self)
+            self.unsettled[id(self)] = self
 
     def contents(self) -> list[Content]:
         """What its formula reads, in order."""
@@ -87,7 +87,7 @@ class Memory:
             assert self.formula is not None
             with below_autograd(), no_torch_function(), torch.inference_mode(False):
                 self.matrix, self.formula = evaluate(self.formula), None
-            self.unsettled.discard(self)
+            del self.unsettled[id(self)]
             for meter in counting.meters:
                 meter.count_op("", (), [self.matrix])
         return self.matrix
@@ -279,7 +279,8 @@ def _spare(memory: Memory) -> Tensor | None:
     assert formula is not None
     rows = np.arange(formula.count)
     reads = list(formula.reads(rows))
-    others = [c for each in list(memory.unsettled) if each is not memory for c in each.contents()]
+    alive = [reference() for reference in memory.unsettled.valuerefs()]
+    others = [c for each in alive if each not in (None, memory) for c in each.contents()]  # type: ignore[union-attr]
     for source, _ in reads:
         if (source.count, source.width, source.dtype) != (
             formula.count,

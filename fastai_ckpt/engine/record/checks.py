@@ -23,6 +23,7 @@ from ...errors import CheckpointWarning
 from ..fingerprints import differ, fingerprint
 from ..layouts import layout_of
 from ..operators.facts import Args, Kwargs
+from ..operators.randomness import RandomState
 from ..operators.replayable import bar, barred
 from ..values import Op, resolve
 from .deferring import Deferral
@@ -58,8 +59,15 @@ def _run_again(op: Op, args: Args, kwargs: Kwargs, generator: torch.Generator | 
 
 # %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #a866ac3f
 def _repeats(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
-    again = _run_again(op, args, kwargs, op.random.fork() if op.random else None)
-    return _same(op, result, again)
+    if op.random is None:
+        return _same(op, result, _run_again(op, args, kwargs, None))
+    # A kernel that ignores the generator that it is given must not move the real one.
+    present = RandomState(op.random.generator)
+    try:
+        return _same(op, result, _run_again(op, args, kwargs, op.random.fork()))
+    finally:
+        if op.backend.untried:
+            present.restore()
 
 
 # %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #8cee4fbb
@@ -112,7 +120,7 @@ def try_again(op: Op, repeats: Callable[[], bool]) -> bool:
         if repeats():
             return True
     except Exception as error:
-        if not op.operator.foreign or op.backend.is_out_of_memory(error):
+        if not (op.operator.foreign or op.backend.untried) or op.backend.is_out_of_memory(error):
             raise
         bar(name, f"{name} fails when it is run again: {error!r:.80}")
     op.func = None
@@ -164,7 +172,11 @@ class Checks:
         # A second result is no burden where a gradient of its size will follow.
         learning = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         wanted = (self._trying and learning) or not (op.operator.common or op.operator.random)
-        if not wanted or op.func is None or op.operator.in_place:
+        if op.func is None or not (wanted or op.backend.untried):
+            return False
+        if op.operator.in_place and not (
+            op.backend.untried and op.operator.random and not op.target
+        ):
             return False
         # There may be room for only one copy of the logits.
         if not op.operator.foreign and any(map(self._deferral.is_logits, tensors_in(result))):

@@ -47,6 +47,7 @@ class Cursor:
     def __init__(self, checking: bool = True) -> None:
         self.block, self.segment = "model", 0
         self.checking = checking  # this way is new, so each op on it is checked as it runs
+        self.muted = False  # FSDP is gathering or freeing weights
         self.block_start = 0  # the first op after the last boundary
         self.ops: list[Op] = []
         self.trail: list[object] = []  # each operator, and each value that was read or saved

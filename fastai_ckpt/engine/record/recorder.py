@@ -8,6 +8,7 @@ __all__ = ["Recorder"]
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #0316283e
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastai_ckpt.compat.autograd import (
@@ -59,7 +60,15 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if operator.random and state is None:
         state = RandomState(kwargs.get("generator") or op.backend.generator())
     try:
-        if tape.cursor.checking:
+        if (
+            operator.convolves
+            and op.func
+            and tape.path
+            and (cut := tape.schedule.cuts.get(op.index))
+        ):
+            op.cut(cut)
+            result = op.func(*args)
+        elif tape.cursor.checking:
             result = checks.run(op, args, kwargs)
         elif operator.foreign:
             result = run_once(op, args, kwargs, watch=False)
@@ -182,6 +191,8 @@ class Recorder(Observer):
 
     def observe(self, operator: Operator, args: Args, kwargs: Kwargs, plain: bool) -> Any:
         """Run a call, and write it down. If it is `plain`, no argument is of a subclass."""
+        if self._tape.cursor.muted and not torch.is_grad_enabled():
+            return operator.func(*args, **kwargs)
         if not operator.is_view:
             idle = operator.overwrites and _copies_onto_itself(operator, args)
             return args[0] if idle else self._record(operator, args, kwargs, plain)

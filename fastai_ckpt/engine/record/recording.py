@@ -26,7 +26,7 @@ from fastai_ckpt.engine.schedule import (
 
 from ...backends.autocast import Autocast
 from ...compat.autograd import next_sequence_nr
-from ...compat.tensors import alias, is_shared, version
+from ...compat.tensors import alias, is_freed, is_shared, version
 from ..fingerprints import fingerprint
 from ..guard.room import plan_fits
 from ..layouts import on_storage
@@ -185,6 +185,10 @@ def follow(recording: Recording, schedule: Schedule) -> None:
     claim.limit, claim.measured, claim.size, claim.scale = schedule.limit, True, 1.0, 1.0
     claim.withheld, claim.trusted = 0, schedule.limit is not None and schedule.limit.is_loose
     claim.guarded = schedule.limit is not None and not plan_fits(claim)
+    for index, cut in schedule.cuts.items() if schedule.exact else ():
+        if recording.ops[index].func is not None:
+            recording.ops[index].cut(cut)
+    claim.guarded |= any(is_freed(weight.data) for op in recording.ops for weight in op.weights)
     if not claim.guarded:
         catch_up(recording, schedule)
         claim.guarded = any(v.fate is OFFLOAD and v.store is RECOMPUTED for v in recording.values)

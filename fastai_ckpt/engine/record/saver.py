@@ -11,7 +11,7 @@ import weakref
 from torch import Tensor, nn
 
 from ...backends.registry import is_plain
-from ...compat.autograd import is_builtin, next_sequence_nr, sequence_nr
+from ...compat.autograd import is_builtin, is_replication, next_sequence_nr, sequence_nr
 from ...compat.dispatch import no_torch_function, unobserved
 from ...compat.tensors import alias, base_of, is_dense, version
 from ..layouts import fills_storage, layout_of
@@ -83,7 +83,11 @@ class Saver:
         tape = self._tape
         if (value := tape.storages.find(tensor)) is None and is_plain(tensor):
             maker = base_of(tensor).grad_fn
-            made = maker is not None and sequence_nr(maker) >= tape.first_node
+            made = (
+                maker is not None
+                and sequence_nr(maker) >= tape.first_node
+                and not is_replication(maker)
+            )
             # A backward pass gets a view of a weight back as a tensor that has no base.
             if made and not tape.backward.weights.include(tensor.untyped_storage()):
                 value = tape.storages.add(tensor)

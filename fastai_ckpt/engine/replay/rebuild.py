@@ -27,6 +27,11 @@ from ..weights import STEPPED
 
 # %% ../../../nbs/source/04_engine/3_replay/00_rebuild.ipynb #93ded92d
 OnHold = Callable[[Tensor], object]
+_FREED = (
+    "The backward pass needs the weights of {!r} while FSDP has freed them. That happens if a "
+    "loss uses a tensor that a sharded module doesn't return. Return it, or shard that module with "
+    "reshard_after_forward=False."
+)
 
 
 # %% ../../../nbs/source/04_engine/3_replay/00_rebuild.ipynb #2785bc60
@@ -107,6 +112,8 @@ def _run(
     for weight in op.weights:
         if version(weight.witness) != weight.version:
             _refuse_changed(weight.data.shape, op.block, weight.version == STEPPED)
+        if not weight.data.untyped_storage().nbytes() and weight.data.numel():
+            raise CheckpointError(_FREED.format(op.block))
     bases = {}
     for source in op.inputs:
         if source in scratch:

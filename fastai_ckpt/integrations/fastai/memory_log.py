@@ -11,13 +11,13 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 
 import pandas as pd
-from torch import Tensor
 
+from ...backends.base import Backend
 from ...backends.instruments import Meter
-from ...compat.modules import all_modules, any_compiled, buffers_of, parameters_of
 from ...compat.tensors import tensor_leaves
 from ...report.history import Bytes, History
-from .learner import WrappingCallback, backend_of_learner
+from ..meters import meters_for
+from .learner import WrappingCallback
 from .optimizers import state_of
 
 
@@ -26,9 +26,9 @@ class MemoryLog(WrappingCallback):
     """Keeps a history, and adds `peak_mem` to the epoch table. Without `log_memory`, only times."""
 
     order = 55  # after Recorder has named its columns, before the loggers print them
-    _stateattrs: tuple[str, ...] = ("_fitting", "_meter")
+    _stateattrs: tuple[str, ...] = ("_fitting", "_meters")
     _fitting = False  # the events of a fit also fire in predict, validate, tta and summary
-    _meter: Meter | None = None
+    _meters: dict[Backend, Meter] | None = None
 
     def __init__(self, log_memory: bool = True) -> None:
         self.log_memory, self._history = log_memory, History()
@@ -45,10 +45,10 @@ class MemoryLog(WrappingCallback):
     def around_fit(self, fit: Callable[[], None]) -> None:
         self._history.fit += 1
         try:
-            self._fitting, self._meter = True, None
+            self._fitting, self._meters = True, None
             fit()
         finally:
-            self._fitting, self._meter = False, None
+            self._fitting, self._meters = False, None
 
     def _in_fit(self) -> bool:
         """False too while another callback validates or predicts during a fit."""
@@ -57,19 +57,12 @@ class MemoryLog(WrappingCallback):
     def _has_column(self) -> bool:
         return self._in_fit() and self.log_memory and hasattr(self.learn, "recorder")
 
-    def _residents(self) -> list[Tensor]:
-        modules = all_modules(self.learn.model)
-        return parameters_of(modules) + buffers_of(modules) + state_of(self.learn.opt)
-
     def _logged(self, stepping: float, checkpointing: bool) -> AbstractContextManager[None]:
-        learn, backend = self.learn, backend_of_learner(self.learn)
-        if not self.log_memory:
-            self._meter = None
-        elif self._meter is None:
-            self._meter = backend.meter(self._residents, any_compiled(all_modules(learn.model)))
+        learn, known = self.learn, self.log_memory and self._meters
+        meters = known or meters_for(learn.model, lambda: state_of(learn.opt), self.log_memory)
+        self._meters = meters if self.log_memory else None
         return self._history.batch(
-            backend,
-            self._meter or Meter(),
+            meters,
             tensor_leaves([learn.xb, learn.yb]),
             (getattr(learn, "epoch", 0), learn.iter),
             stepping if learn.training else None,
@@ -85,8 +78,9 @@ class MemoryLog(WrappingCallback):
         self._history.epoch_peak = math.nan
 
     def after_loss(self) -> None:
-        if self._meter is not None and self.learn.training and len(self.learn.yb):
-            self._meter.before_backward([self.learn.loss_grad])
+        if self._meters is not None and self.learn.training and len(self.learn.yb):
+            for meter in self._meters.values():
+                meter.before_backward([self.learn.loss_grad])
 
     def after_validate(self) -> None:
         if self._has_column() and "peak_mem" in self.learn.recorder.metric_names:
