@@ -101,6 +101,13 @@ def _run_wrapped(
     return inner(*args, **kwargs) if run is None else run(inner, inner, *args, **kwargs)
 
 
+# %% ../nbs/source/11_module.ipynb #92f1f10d
+def _finish(wrapper: "CheckpointModule") -> None:
+    # A diffusers pipeline notes each model's `__module__`, and loads its class from there.
+    vars(wrapper)["__module__"] = wrapper.__class__.__module__
+    _note_use()
+
+
 # %% ../nbs/source/11_module.ipynb #35e6f20c
 class CheckpointModule(nn.Module):
     """Wraps any module so that it drops its activations and rebuilds them in the backward pass.
@@ -133,16 +140,11 @@ class CheckpointModule(nn.Module):
         self._checkpointer.bind(module)
         self.register_load_state_dict_pre_hook(_nest_keys)
         self.register_load_state_dict_post_hook(_unnest_report)
-        self._finish()
+        _finish(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._finish()
-
-    def _finish(self) -> None:
-        # A diffusers pipeline notes each model's `__module__`, and loads its class from there.
-        vars(self)["__module__"] = self.__class__.__module__
-        _note_use()
+        _finish(self)
 
     @property
     def plan(self) -> Plan | None:
@@ -201,7 +203,7 @@ class CheckpointModule(nn.Module):
         return True
 
     def _replicate_for_data_parallel(self) -> nn.Module:
-        run = None if this_thread.governors else self._checkpointer.runner_of_replicas(self.module)
+        run = None if this_thread.governors else runner_of_replicas(self._checkpointer, self.module)
         return replicate(self, functools.partial(_run_wrapped, run))
 
 
@@ -235,7 +237,7 @@ class CheckpointedForward:
 
     def replicate(self) -> nn.Module:
         """A copy of the model for `nn.DataParallel`, which checkpoints itself too."""
-        run = None if this_thread.governors else self.checkpointer.runner_of_replicas(self.model)
+        run = None if this_thread.governors else runner_of_replicas(self.checkpointer, self.model)
         self.checkpointer.was_called = True
         return replicate(self.model, run, self.shadowed)
 

@@ -1,4 +1,4 @@
-"""Several processes, and the setups that are refused."""
+"""DistributedDataParallel, and the ways of sharding that are refused."""
 
 import os
 import socket
@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from fastai.callback.all import GradientAccumulation
 from fastai.distributed import DistributedDL
-from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ckpt import (
@@ -76,14 +75,12 @@ def rank_main(rank, port):
     )
     assert learn.gradient_checkpoint.history.checkpointing.sum() == 4
 
-    from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard  # not in every build
+    from torch.distributed.fsdp import FullyShardedDataParallel  # not in every build
 
-    shard = partial(fully_shard, mesh=dist.init_device_mesh("cpu", (2,)))
-    for wrap in (shard, partial(FullyShardedDataParallel, device_id=torch.device("cpu"))):
-        with pytest.raises(CheckpointError, match=r"FSDP.*DistributedDataParallel"):
-            CheckpointModule(wrap(convnet()))(torch.randn(2, 3, 8, 8))
-    with pytest.raises(CheckpointError, match="FSDP"):
-        shard(CheckpointModule(convnet()))(torch.randn(2, 3, 8, 8))
+    shard = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    for model in (CheckpointModule(shard(convnet())), shard(CheckpointModule(convnet()))):
+        with pytest.raises(CheckpointError, match=r"FSDP's first version.*Use FSDP2"):
+            model(torch.randn(2, 3, 8, 8))
     dist.destroy_process_group()
 
 
@@ -95,8 +92,9 @@ def test_two_processes():
     torch.multiprocessing.spawn(rank_main, (port,), nprocs=2)
 
 
-def test_data_parallel_is_refused():
-    with pytest.raises(CheckpointError, match="DistributedDataParallel"):
-        CheckpointManager(nn.DataParallel(convnet()), Uniform(2))
-    with pytest.raises(CheckpointError, match="DistributedDataParallel"):
-        CheckpointModule(convnet())._replicate_for_data_parallel()
+def test_deepspeeds_third_stage_is_refused_by_name():
+    model = convnet()
+    for weight in model.parameters():
+        weight.ds_tensor = weight.detach()  # which is how it marks a partitioned weight
+    with pytest.raises(CheckpointError, match=r"ZeRO-3.*Use FSDP2"):
+        CheckpointManager(model)

@@ -101,6 +101,14 @@ def _watch_peaks(forward: "ForwardPass", key: PlanKey, needed: bool) -> list[_Wa
     return watches
 
 
+# %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #4f0d51ec
+def _seal(forward: "ForwardPass", recording: Recording, schedule: Schedule) -> None:
+    seal(recording, schedule)
+    forward.tape.release()
+    forward._hooks.resume_collector()
+    forward.is_over = True
+
+
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #e5eddaf3
 class ForwardPass:
     """One forward pass of `workload`. An `inspector` sees its recording before that is sealed."""
@@ -183,7 +191,7 @@ class ForwardPass:
                 wait_unrecorded(self._claim)
             if self._inspector is not None:
                 self._inspector(self, recording)
-            self._seal(recording, schedule)
+            _seal(self, recording, schedule)
 
     def cancel(self, undo: bool) -> None:
         """Clean up at any point. With `undo`, put weights, buffers and generators back."""
@@ -195,11 +203,5 @@ class ForwardPass:
                 self.tape.undo_log.undo()
             drop_all(recording)
             self._claim.limit, self._claim.guarded = None, False
-            self._seal(recording, Schedule())
+            _seal(self, recording, Schedule())
         self._claim.stop_waiting()  # a traceback may hold it for long, but it is no step
-
-    def _seal(self, recording: Recording, schedule: Schedule) -> None:
-        seal(recording, schedule)
-        self.tape.release()
-        self._hooks.resume_collector()
-        self.is_over = True

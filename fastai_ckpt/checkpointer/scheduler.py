@@ -155,6 +155,14 @@ class Steadiness:
             self._left = self._patience
 
 
+# %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #4528949e
+def _find(scheduler: "Scheduler", key: PlanKey, recording: Recording) -> Entry | None:
+    same = (
+        e for e in scheduler.cache.entries if e.key == key and e.path.hash == recording.path.hash
+    )
+    return next((entry for entry in same if recording.fits(entry.schedule)), None)
+
+
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #7dc872e8
 class Scheduler:
     """Asks one strategy for the schedules of one model, and remembers them."""
@@ -226,21 +234,15 @@ class Scheduler:
     def _note_unplanned(self, key: PlanKey, recording: Recording) -> None:
         signature = key, recording.path.hash, sum(value.nbytes for value in recording.values)
         self._unplanned.append(signature)
-        if self._unplanned.count(signature) >= _RECURRING and not self._find(key, recording):
+        if self._unplanned.count(signature) >= _RECURRING and not _find(self, key, recording):
             self._unplanned.clear()
             self._wanted.add(key)
-
-    def _find(self, key: PlanKey, recording: Recording) -> Entry | None:
-        same = (
-            e for e in self.cache.entries if e.key == key and e.path.hash == recording.path.hash
-        )
-        return next((entry for entry in same if recording.fits(entry.schedule)), None)
 
     def _measure(self, key: PlanKey, workload: Workload, recording: Recording) -> Entry:
         """Find or make the plan for `recording` itself, and have the engine bring it in line."""
         drop_all(recording)
         self._wanted.discard(key)
-        if (entry := self._find(key, recording)) is None:
+        if (entry := _find(self, key, recording)) is None:
             schedule, path = (
                 _make(self.strategy, workload, recording, self.warn_once),
                 recording.path,

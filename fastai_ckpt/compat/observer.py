@@ -99,7 +99,7 @@ def _cross_entropy(below: Any, keys: Any, logits: Tensor, *args: Any) -> Any:
         # With class weights and label smoothing, a mode changes the order of the weights' sum.
         if len(args) < 5 or args[1] is None or not args[4] or not _only_observed(tensors_in(args)):
             return func.redispatch(keys & below, logits, *args)
-        if _mode_at(_depth() - 1).would_defer(logits):
+        if (would_defer := _mode_at(_depth() - 1).would_defer) and would_defer(logits):
             logits = logits.clone()  # which takes no memory, and goes on by rows without a mode
         modes = [_pop(None) for _ in range(_depth())]
         try:
@@ -154,6 +154,7 @@ class Observer(_Mode):  # type: ignore[valid-type,misc]
     """A dispatch mode that watches operators and leaves their results as they would have been."""
 
     only_observes = supports_higher_order_operators = True
+    would_defer: Callable[[Tensor], bool] | None = None  # row-wise work on a tensor, to run later
     before_swap: Callable[[Tensor, Tensor], None] | None = None  # hears of `tensor.data = data`
 
     @classmethod
@@ -177,10 +178,6 @@ class Observer(_Mode):  # type: ignore[valid-type,misc]
         """Stop being active. It is safe to call this twice, or without `start`."""
         if self.is_innermost():
             _pop(None)
-
-    def would_defer(self, tensor: Tensor) -> bool:
-        """Whether it would only note row-wise work on `tensor`, and run that later."""
-        return False
 
     def resume(self) -> None:
         """Watch the operators that its own handler runs, until `suspend`."""

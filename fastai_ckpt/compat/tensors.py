@@ -105,7 +105,7 @@ def version(tensor: Tensor) -> int:
 def make_wrapper(kind: type, layout: tuple[Any, ...], device: torch.device) -> Any:
     """A tensor of a subclass that has a dtype, an offset, a size and strides, but no memory."""
     dtype, offset, size, stride = layout
-    return Tensor._make_wrapper_subclass(kind, size, stride, offset, dtype=dtype, device=device)  # type: ignore[arg-type]
+    return Tensor._make_wrapper_subclass(kind, size, stride, offset, dtype=dtype, device=device)
 
 
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #18b5189b

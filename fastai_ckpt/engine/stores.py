@@ -90,7 +90,7 @@ class Offloaded(Store):
         with unobserved():
             flat, self._arriving = self._start(), None
             self.link.finish()
-            ahead, self.ahead = self.ahead and self.ahead(), None
+            ahead, self.ahead = self.ahead() if self.ahead else None, None
             if ahead is not None:
                 ahead._start()
         return on_storage(flat.untyped_storage(), self._layout)

@@ -75,7 +75,7 @@ def _let_go(error: BaseException) -> None:
 def _bytes_in(request: str) -> float:
     """The size that an allocator's message gives, such as `1.5 GiB` or `4096 bytes`."""
     number, unit = request.split()
-    return max(float(number) * 1024 ** "bKMG".find(unit[0]), 1)  # type: ignore[no-any-return]
+    return max(float(number) * 1024 ** "bKMG".find(unit[0]), 1)
 
 
 # %% ../../nbs/source/07_measure/08_full_device.ipynb #9f86cefb

@@ -17,18 +17,16 @@ from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from fastai_ckpt.compat.autograd import (
-    gradient_slots,
     is_builtin,
-    is_replication,
     packed_by,
     saved_convolution,
     sequence_nr,
 )
 from fastai_ckpt.measure.nodes import (
     Edge,
+    Gradients,
     Node,
     call_node,
-    feeds_weight,
     first_call,
     node_order,
     zeros_for,
@@ -36,19 +34,19 @@ from fastai_ckpt.measure.nodes import (
 
 from ..backends.registry import is_plain
 from ..compat.dispatch import observed
-from ..compat.tensors import base_of, bytes_of, is_freed, is_weight, tensors_in
-from ..engine.layouts import Layout, fills_storage, layout_of
+from ..compat.tensors import bytes_of, is_freed, is_weight, tensors_in
+from ..engine.layouts import Layout, layout_of
 from ..engine.pieces.convolution import BACKWARD
 from ..engine.pieces.deferred import HOOK, Deferred, Memory
 from ..engine.pieces.donation import ELEMENTWISE, elementwise_in_place
 from ..engine.pieces.rows import Content
 from ..engine.record.recording import Recording
 from ..engine.replay.saves import Save, standing_in, unpack
-from ..engine.values import Blank, Value
+from ..engine.values import Blank
 from ..planning.cost_model import Moment, Split
-from ..planning.pieces import LEAST_BYTES
 from ..planning.progress import Progress
 from .bench import Bench
+from .in_flight import InFlight
 from .probe import Kernel, sketch_of, zeros_like
 from .splitting import Cutter, Splitter
 
@@ -109,32 +107,22 @@ def _estimate(node: Node, moment: Moment, saves: list[Save], gradient_bytes: int
         moment.carried, moment.burst = moment.carried + copies, moment.burst - copies
 
 
-# %% ../../nbs/source/07_measure/03_rehearsal.ipynb #c5da155a
+# %% ../../nbs/source/07_measure/03_rehearsal.ipynb #5b991916
+def _plain_bytes(given: int, outlined: list[Save], made: Gradients, saves: list[Save]) -> int:
+    """What plain training has in place of a node's deferred tensors, less what those are from."""
+    saved = sum(save.outline.formula.nbytes for save in outlined if save.outline)
+    results = sum(each.nbytes for each in made if isinstance(each, Deferred) and outlined)
+    sources = {save.value for save in saves if save.value and save.value.store.tensor is None}
+    return given + saved + results - sum(value.nbytes for value in sources)
+
+
+# %% ../../nbs/source/07_measure/03_rehearsal.ipynb #cb0fcc40
 class _Rehearsal:
-    """Autograd's bookkeeping of the gradients in flight, done by hand."""
+    """Measures the nodes of one backward pass, which have to come in their order."""
 
     def __init__(self, bench: Bench, roots: list[Edge]) -> None:
-        bench.gauge.lap()
-        self.bench, self.baseline = bench, bench.gauge.live
-        self.in_flight = {edge: zeros for edge in roots if (zeros := zeros_for(edge)) is not None}
-        self.splitters: dict[str, Splitter | Cutter] = {}  # like kernels share one
-        self.for_weights: dict[Edge, int] = {}
-        self.finished = 0  # bytes of gradients that have reached their weights
-        self.sources: list[Save] = []  # of deferred tensors so far
-
-    def _borrowed(self) -> dict[Value, Save]:
-        """The activations that deferred gradients are reading."""
-        return {
-            s.value: s for s in self.sources if s.value and s.value.borrowed and s.value.borrowed()
-        }
-
-    def _moment(self) -> Moment:
-        self.bench.gauge.lap()
-        stand_ins = sum(value.nbytes for value in self._borrowed() if value.store.tensor is None)
-        carried = self.bench.gauge.live - self.baseline - stand_ins
-        return Moment(
-            carried, carried_weights=sum(self.for_weights.values()), gradients=self.finished
-        )
+        self._bench, self._flight = bench, InFlight(bench, roots)
+        self._splitters: dict[str, Splitter | Cutter] = {}  # like kernels share one
 
     def run_hook(self, node: Node) -> Rehearsed | None:
         """Do to the gradients of `node` what our hook on it will, if it has one."""
@@ -142,73 +130,49 @@ class _Rehearsal:
             return None
 
         def call() -> None:
-            for edge in self.in_flight.keys() & {
-                (node, at) for at in range(len(gradient_slots(node)))
-            }:
-                (self.in_flight[edge],) = hook((self.in_flight.pop(edge),))
+            for edge in [edge for edge in gradients if edge[0] is node]:
+                (gradients[edge],) = hook((gradients.pop(edge),))
 
-        moment, saves = self._moment(), list(self._borrowed().values())
+        gradients, moment = self._flight.gradients, self._flight.moment()
+        saves = list(self._flight.borrowed().values())
         with observed():
-            moment.seconds, moment.burst = self.bench.cost_of(call)
+            moment.seconds, moment.burst = self._bench.cost_of(call)
         return Rehearsed(saves, moment)
 
-    def deliver(self, edge: Edge, gradient: Tensor) -> None:
-        earlier = self.in_flight.pop(edge, None)
-        if is_replication(edge[0]):  # a replica's gradients count as static memory too
-            self.finished += bytes_of([gradient])
-        elif earlier is None:
-            self.in_flight[edge] = gradient
-        elif self._owned(earlier, gradient):
-            self.in_flight[edge] = earlier.add_(gradient)
-        else:
-            self.in_flight[edge] = gradient + earlier if earlier.is_sparse else earlier + gradient
-
-    def _owned(self, earlier: Tensor, gradient: Tensor) -> bool:
-        if not is_plain(earlier):
-            return False
-        shared = any(base_of(other) is earlier for other in (gradient, *self.in_flight.values()))
-        return base_of(earlier) is earlier and fills_storage(earlier) and not shared
-
     def run(self, node: Node) -> Rehearsed | None:
+        flight, gradients = self._flight, self._flight.gradients
         if hasattr(node, "variable"):
             if isinstance(node.variable, nn.Parameter):  # its gradient is counted elsewhere
-                self.finished += bytes_of(tensors_in(self.in_flight.pop((node, 0), None)))
-                self.for_weights.pop((node, 0), None)
+                flight.finished += bytes_of(tensors_in(flight.take(node)))
             return None
         packed = list(packed_by(node))
         outlined = [save for save, hook in packed if hook is unpack and save.outline]
         ours = [part for save, hook in packed if hook is unpack for part in save.parts or [save]]
-        borrowed, moment = self._borrowed(), self._moment()
-        self.sources += [part for save in outlined for part in save.parts]
+        moment, own = flight.moment(), {save.value for save in ours}
         saves = [save for save in ours if save.layout is not None]
-        saves += [
-            save for value, save in borrowed.items() if all(s.value is not value for s in ours)
-        ]
+        saves += [save for value, save in flight.borrowed().items() if value not in own]
+        flight.sources += [part for save in outlined for part in save.parts]
         held = (save.tensor for save in ours if save.tensor is not None)
         moment.weight_bytes = bytes_of(filter(is_weight, held))
         # Another library's hook, such as torch.utils.checkpoint's, may run the user's code.
         moment.rehearsed = is_builtin(node) and all(hook in (None, unpack) for _, hook in packed)
-        gradient = self.in_flight.get((node, 0))
-        gradient_bytes, deferring = bytes_of(tensors_in(gradient)), outlined or Memory.unsettled
-        if outlined and gradient is not None and node.name() == "GatherBackward0":
-            self.in_flight[node, 0] = Deferred(
-                Memory(gradient), layout_of(gradient), gradient.device
-            )
-        plain = [gradient_bytes * isinstance(gradient, Deferred)]
-        plain += [save.outline.formula.nbytes for save in outlined]
-        del gradient
+        gradient_bytes = bytes_of(tensors_in(gradients.get((node, 0))))
+        deferred_bytes = gradient_bytes * isinstance(gradients.get((node, 0)), Deferred)
+        if outlined and gradient_bytes and node.name() == "GatherBackward0":
+            gradients[node, 0] = Deferred.around(gradients[node, 0])  # so its zeros are deferred
         stand_ins = {save: _stand_in(save) for save in ours if moment.rehearsed}
-        with standing_in(stand_ins) as asked, observed() if deferring else nullcontext():
-            if moment.rehearsed and gradient_bytes and not any(plain):
+        deferring = observed() if outlined or Memory.unsettled else nullcontext()
+        with standing_in(stand_ins) as asked, deferring:
+            if moment.rehearsed and gradient_bytes and not (deferred_bytes or outlined):
                 self._prepare(node, moment, saves)
                 asked.clear()  # those reads were ours, not the kernel's
             advance = functools.partial(self._advance, node, moment)
-            moment.seconds, moment.burst = self.bench.cost_of(advance)
-        if any(plain):
-            made = [self.in_flight.get(edge) for edge in node.next_functions]
-            plain += [each.nbytes for each in made if isinstance(each, Deferred) and outlined]
-            sources = {s.value for s in saves if s.value and s.value.store.tensor is None}
-            moment.deferred = max(sum(plain) - sum(v.nbytes for v in sources) - moment.burst, 0)
+            moment.seconds, moment.burst = self._bench.cost_of(advance)
+        if deferred_bytes or outlined:
+            made = list(map(gradients.get, node.next_functions))
+            moment.deferred = max(
+                _plain_bytes(deferred_bytes, outlined, made, saves) - moment.burst, 0
+            )
         if not moment.rehearsed:
             _estimate(node, moment, saves, gradient_bytes)
         order = dict.fromkeys([*asked, *saves])
@@ -216,20 +180,21 @@ class _Rehearsal:
 
     def _prepare(self, node: Node, moment: Moment, saves: list[Save]) -> None:
         """Note how else the kernel of `node` could be measured, or run."""
-        gradient, name = self.in_flight[node, 0], node.name()
+        gradient, name, backend = self._flight.gradients[node, 0], node.name(), self._bench.backend
         if name == "ConvolutionBackward0":
             kernel = Kernel(BACKWARD, [gradient, *saved_convolution(node)], batches=2)
-            splitter = self.splitters.setdefault(str(kernel.args), Splitter(kernel.args))
+            splitter = self._splitters.setdefault(str(kernel.args), Splitter(kernel.args))
             moment.remeasure, moment.try_pieces = kernel.peak, splitter
             moment.donor = _donor(saves, kernel.args[1].layout)
-            if self.bench.backend.searches():  # which takes all the room it finds, but only once
-                call_node(node, [gradient], self.bench.backend)
-        elif name in _BATCH_NORMS and is_plain(gradient) and gradient.nbytes >= LEAST_BYTES:
-            func, sketch = first_call(node, [gradient], self.bench.backend)
-            if func is not None and "batch_norm" in func.__name__ and not _has_reserve(sketch):
-                saved = _BATCH_NORMS[name]
-                cutter = Cutter(func, sketch := sketch_of(sketch), saved)
-                moment.try_pieces = self.splitters.setdefault(str(sketch), cutter)
+            if backend.searches():  # which takes all the room it finds, but only once
+                call_node(node, [gradient], backend)
+        elif name in _BATCH_NORMS and is_plain(gradient):
+            func, args = first_call(node, [gradient], backend)
+            if func is not None and "batch_norm" in func.__name__ and not _has_reserve(args):
+                sketch, saved = sketch_of(args), _BATCH_NORMS[name]
+                moment.try_pieces = self._splitters.setdefault(
+                    str(sketch), Cutter(func, sketch, saved)
+                )
                 moment.donor = _donor(saves, sketch[saved].layout)
         elif name in ELEMENTWISE and is_plain(gradient):
             moment.donor, nbytes = _donor(saves, layout_of(gradient)), gradient.nbytes
@@ -237,20 +202,14 @@ class _Rehearsal:
                 moment.try_pieces = lambda _: Split(moment.burst, nbytes, 0, elementwise_in_place)
 
     def _advance(self, node: Node, moment: Moment) -> None:
-        edges = [(node, slot) for slot in range(len(gradient_slots(node)))]
-        gradients = [self.in_flight.pop(edge, None) for edge in edges]
-        for edge in edges:
-            self.for_weights.pop(edge, None)
-        results = call_node(node, gradients, self.bench.backend) if moment.rehearsed else None
+        gradients = self._flight.take(node)
+        results = call_node(node, gradients, self._bench.backend) if moment.rehearsed else None
         if results is None:
             results = list(map(zeros_for, node.next_functions))
         del gradients
         for edge, gradient in zip(node.next_functions, results, strict=False):
             if gradient is not None:
-                if feeds_weight(edge[0], gradient):
-                    self.for_weights[edge] = bytes_of([gradient])
-                    moment.burst_weights += self.for_weights[edge]
-                self.deliver(edge, gradient)
+                moment.burst_weights += self._flight.deliver(edge, gradient)
 
 
 # %% ../../nbs/source/07_measure/03_rehearsal.ipynb #5e41ebc4

@@ -84,6 +84,16 @@ class Loop:
     frees_gradients: bool = False  # after each backward pass, since it accumulates none
 
 
+# %% ../../nbs/source/07_measure/06_workload.ipynb #40daa08b
+def _gathered_bytes(workload: "Workload") -> int:
+    """What FSDP holds of whole weights and their gradients, at most."""
+    sizes = gathered_sizes(workload.sharded)
+    lasting = sum(nbytes for nbytes, frees in sizes[1:] if not frees) + 2 * sum(
+        n for n, _ in sizes[:1]
+    )
+    return lasting + _COPIES_OF_A_UNIT * max((nbytes for nbytes, _ in sizes[1:]), default=0)
+
+
 # %% ../../nbs/source/07_measure/06_workload.ipynb #92ab1485
 class Workload:
     """The `modules` of a model that is about to get `inputs`, perhaps in a `loop` that we know."""
@@ -113,14 +123,6 @@ class Workload:
         twin = copy.copy(self)
         twin.backend, twin.allocated = backend, self._allocated_elsewhere[backend]
         return twin
-
-    def _gathered_bytes(self) -> int:
-        """What FSDP holds of whole weights and their gradients, at most."""
-        sizes = gathered_sizes(self.sharded)
-        lasting = sum(nbytes for nbytes, frees in sizes[1:] if not frees) + 2 * sum(
-            n for n, _ in sizes[:1]
-        )
-        return lasting + _COPIES_OF_A_UNIT * max((nbytes for nbytes, _ in sizes[1:]), default=0)
 
     @property
     def length(self) -> int:
@@ -176,8 +178,7 @@ class Workload:
             gradients=trained * (1 + buckets),
             optimizer=max(round(optimizer.state * trained), state),
             batch=math.ceil(batch * (_BATCHES_IN_A_LEARNER if self._in_loop else 1)) + replaced,
-            other=max(self.allocated - present - trained * buckets, others)
-            + self._gathered_bytes(),
+            other=max(self.allocated - present - trained * buckets, others) + _gathered_bytes(self),
             stepping=round(optimizer.workspace * largest + optimizer.together * trained),
             present=max(present + others, self.allocated),
         )

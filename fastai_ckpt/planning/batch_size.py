@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from .forecast import Forecast
+from .forecast import Forecast, largest_batch
 from .pieces import in_pieces
 from .progress import Progress
 from .search import leanest
@@ -54,9 +54,9 @@ def _power(one: Forecast, other: Forecast) -> float:
 
 # %% ../../nbs/source/06_planning/14_batch_size.ipynb #e0677f02
 def _estimate(forecast: Forecast, budget: int, lean: Simulation, progress: Progress) -> BatchSizes:
-    plain = forecast.largest_batch(budget, None, progress)
+    plain = largest_batch(forecast, budget, None, progress)
     return BatchSizes(
-        max(forecast.largest_batch(budget, lean.chosen_fates(), progress), plain), plain
+        max(largest_batch(forecast, budget, lean.chosen_fates(), progress), plain), plain
     )
 
 

@@ -24,7 +24,7 @@ import numpy as np
 from ..errors import BudgetError
 from ..sizes import format_size
 from .cost_model import CostModel
-from .forecast import Forecast
+from .forecast import Forecast, largest_batch
 from .pieces import in_pieces
 from .progress import Progress
 from .search import fastest, leanest, relaxed
@@ -38,7 +38,9 @@ _SLACK = 1.002  # on a budget that we suggest: the next run may hold a few more 
 
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #3f344d09
-def _fastest(costs: CostModel, limit: int, exact: bool, progress: Progress) -> Simulation:
+def _fastest(
+    costs: CostModel, limit: int, exact: bool, progress: Progress, firm: bool = True
+) -> Simulation:
     """As `fastest`, with the host and with pieces if `limit` is low or can't be met without."""
     if costs.host is not None and limit < by_blocks(costs).peak:
         costs = with_offloading(costs)
@@ -47,13 +49,18 @@ def _fastest(costs: CostModel, limit: int, exact: bool, progress: Progress) -> S
         and (plan := fastest(costs, limit, progress)).peak <= limit
     ):
         return plan
-    return fastest(in_pieces(costs, exact, progress), limit, progress)
+    plan = fastest(some := in_pieces(costs, exact, progress), limit, progress)
+    if plan.peak <= limit or not firm:
+        return plan
+    more = in_pieces(costs, exact, progress, thorough=True)
+    other = plan if more.moments == some.moments else fastest(more, limit, progress)
+    return min(plan, other, key=lambda each: each.peak)
 
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #98a998c4
 def lowest(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
     """As `leanest`, with kernels in pieces, and with the host if that lowers the peak."""
-    costs = in_pieces(costs, exact, progress)
+    costs = in_pieces(costs, exact, progress, thorough=True)
     plans = [leanest(each, progress) for each in dict.fromkeys([costs, with_offloading(costs)])]
     return min(plans, key=lambda plan: plan.peak)
 
@@ -62,7 +69,7 @@ def lowest(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
 def _in_time(blocks: Simulation, peak: int, exact: bool, progress: Progress) -> Simulation:
     """A plan that stays well under `peak`, as far as it can in the time of the plan `blocks`."""
     first, *later = (int(share * peak) for share in _BELOW_BLOCKS)
-    plan = _fastest(blocks.costs, first, exact, progress)
+    plan = _fastest(blocks.costs, first, exact, progress, firm=False)
     if plan.peak > first:
         plan = relaxed(plan, progress)
     # PyTorch would also run again what we have to keep.
@@ -142,7 +149,7 @@ def if_shorter(forecast: Forecast, plan: Simulation, budget: int, progress: Prog
     if not forecast.length:
         return ""
     by_length = replace(forecast, step=replace(plan.costs, least_bs=1), bs=forecast.length)
-    length = by_length.largest_batch(budget, plan.chosen_fates(), progress)
+    length = largest_batch(by_length, budget, plan.chosen_fates(), progress)
     fits = 0 < length < forecast.length
     return f" Sequences of {length:,} tokens would fit, in place of {forecast.length:,}." * fits
 
@@ -154,8 +161,8 @@ def refuse_budget(forecast: Forecast, budget: int, progress: Progress) -> Budget
     min_budget = smallest_budget(forecast, lean)
     room = forecast.allowance(budget)
     room *= room >= forecast.planning_peak()
-    max_bs = forecast.largest_batch(
-        budget, leanest(forecast.costs, progress).chosen_fates(), progress
+    max_bs = largest_batch(
+        forecast, budget, leanest(forecast.costs, progress).chosen_fates(), progress
     )
     shorter = if_shorter(forecast, lean, budget, progress)
     static = forecast.static

@@ -34,7 +34,7 @@ _REPEATS = 8
 # %% ../../nbs/source/06_planning/06_moves.ipynb #a963b3b6
 def _like_blocks(costs: CostModel, movable: Container[int]) -> list[list[list[int]]]:
     """For each kind of block that is often repeated: the movable activations of each of those."""
-    blocks, kinds = defaultdict(list), defaultdict(list)
+    blocks, kinds = defaultdict[str, list[int]](list), defaultdict(list)
     for recipe in costs.recipes:
         blocks[recipe.block] += [index for index in recipe.outputs if index in movable]
     for block in filter(None, blocks.values()):
@@ -42,7 +42,7 @@ def _like_blocks(costs: CostModel, movable: Container[int]) -> list[list[list[in
         kinds[*[(a.nbytes, a.keepable, bool(a.packing), len(a.saved_at)) for a in own]].append(
             block
         )
-    return [blocks for blocks in kinds.values() if len(blocks) >= _REPEATS]
+    return [alike for alike in kinds.values() if len(alike) >= _REPEATS]
 
 
 # %% ../../nbs/source/06_planning/06_moves.ipynb #1fd2af0f

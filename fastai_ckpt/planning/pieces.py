@@ -15,14 +15,17 @@ from .simulate import Simulation
 
 # %% ../../nbs/source/06_planning/15_pieces.ipynb #9c32199f
 LEAST_BYTES = 2**20  # a kernel that needs less is not worth cutting
-_NEAR = 0.6  # of the highest need: a moment below that has room to spare
+# Shares of the highest need. Below them a moment has room to spare: usually, and in any plan.
+_NEAR, _FAR = 0.6, 0.3
 
 
 # %% ../../nbs/source/06_planning/15_pieces.ipynb #deca6e36
-def in_pieces(costs: CostModel, exact: bool, progress: Progress) -> CostModel:
-    """The same step, with the kernels that set its floor in pieces where they can be."""
+def in_pieces(
+    costs: CostModel, exact: bool, progress: Progress, thorough: bool = False
+) -> CostModel:
+    """The same step, with the kernels near its floor in pieces; if `thorough`, with more."""
     moments, activations, totals = list(costs.moments), list(costs.activations), costs.needs()
-    high, recipes = _NEAR * max(totals), list(costs.recipes)
+    high, recipes = (min(_FAR, _NEAR) if thorough else _NEAR) * max(totals), list(costs.recipes)
     born = {activations[r.outputs[0]].born: n for n, r in enumerate(recipes) if r.seconds}
     for at, moment in enumerate(moments):
         # A replay has the gradients in flight beside it, which the forward pass has not.

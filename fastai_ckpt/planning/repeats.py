@@ -60,7 +60,8 @@ def start_from_repeats(moves: Moves, limit: int) -> None:
         return
     if lean.peak > limit:
         return _below_blocks(moves, limit, lean)
-    descents = defaultdict(list)  # by how far down its ladder: a block, and its pattern there
+    # By how far down its ladder: a block, and its pattern there.
+    descents = defaultdict[float, list[tuple[list[int], list[Fate]]]](list)
     for blocks in moves.kinds:
         ladder = _ladder(moves, blocks[len(blocks) // 2], lean.fates)
         moves.assign(plain)

@@ -11,7 +11,7 @@ import numbers
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import cast
+from typing import ClassVar, cast
 
 from fastai_ckpt.planning.limits import (
     below_blocks,
@@ -169,6 +169,53 @@ def _plan_device(strategy: "MemoryAware", workload: Workload, recording: Recordi
     return replace(schedule, warning=warning)
 
 
+# %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #525cc405
+def _deferral_for(strategy: "MemoryAware", workload: Workload) -> Deferral | None:
+    if workload.backend.untried:  # no check would notice if its kernels mind a row's place
+        return None
+    widths, static = logit_widths(workload.modules), workload.static_memory()
+    if strategy.exact or workload.sharded:  # a product by rows reads its weight after its unit
+        return Deferral(widths)
+    # A product by rows is made again for each use, so only if it would crowd the step.
+    room = (strategy.budget_on(workload.backend) or workload.capacity(static)) - static.resident
+    crowding = 0 if strategy.budget == "min" else _CROWDING * room
+    wants_less = strategy.strict and (strategy.ratio or isinstance(strategy.budget, str))
+    return Deferral(widths, 0 if wants_less else crowding, crowding)
+
+
+# %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #3228dd69
+def _plan_each_device(
+    strategy: "MemoryAware", workload: Workload, recording: Recording
+) -> Schedule:
+    # No recipe crosses from one device to another, so each is planned by itself.
+    first, *others = (_plan_device(strategy, workload.on(b), recording) for b in workload.backends)
+    first.sizes = {value.index: value.nbytes for value in recording.values}
+    for backend, other in zip(workload.backends[1:], others, strict=True):
+        for index in [value.index for value in recording.values if value.backend is backend]:
+            first.fates[index] = other.fates.get(index, RECOMPUTE_EACH_USE)
+        first.substitutes |= other.substitutes
+        first.cuts |= other.cuts
+        first.idle, first.replan, first.warning = False, None, first.warning or other.warning
+        first.elsewhere[str(backend.device)] = cast(Prediction, other.prediction)
+    return first
+
+
+# %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #36101065
+def _checked(budget: str | float | None, ratio: float | None, **flags: bool) -> dict[str, object]:
+    """The arguments of `MemoryAware`, as it keeps them."""
+    if budget is not None and ratio is not None:
+        raise ValueError(f"Give a budget or a ratio, not both: got {budget!r} and {ratio!r}")
+    is_number = isinstance(ratio, numbers.Real) and not isinstance(ratio, bool)
+    if ratio is not None and not (is_number and 0 < ratio <= 1):
+        raise ValueError(f"ratio must be a number in (0, 1], such as 0.5, not {ratio!r}")
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, not {flag!r}")
+    aim = isinstance(budget, str) and budget.strip().lower().replace("minimum", "min")
+    size = aim if aim in AIMS else None if budget is None else parse_size(budget)
+    return {"budget": size, "ratio": None if ratio is None else float(ratio), **flags}
+
+
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #12ebc4e4
 @dataclass(frozen=True, init=False)
 class MemoryAware(Strategy):
@@ -189,6 +236,7 @@ class MemoryAware(Strategy):
     exact: bool = field(default=True, kw_only=True)
     offload: bool = field(default=True, kw_only=True)
     plans = True
+    strict: ClassVar[bool] = True  # the user has chosen its limit
 
     def __init__(
         self,
@@ -198,19 +246,7 @@ class MemoryAware(Strategy):
         exact: bool = True,
         offload: bool = True,
     ) -> None:
-        if budget is not None and ratio is not None:
-            raise ValueError(f"Give a budget or a ratio, not both: got {budget!r} and {ratio!r}")
-        is_number = isinstance(ratio, numbers.Real) and not isinstance(ratio, bool)
-        if ratio is not None and not (is_number and 0 < ratio <= 1):
-            raise ValueError(f"ratio must be a number in (0, 1], such as 0.5, not {ratio!r}")
-        for name, flag in {"exact": exact, "offload": offload}.items():
-            if not isinstance(flag, bool):
-                raise TypeError(f"{name} must be True or False, not {flag!r}")
-            object.__setattr__(self, name, flag)
-        aim = isinstance(budget, str) and budget.strip().lower().replace("minimum", "min")
-        size = aim if aim in AIMS else None if budget is None else parse_size(budget)
-        object.__setattr__(self, "budget", size)
-        object.__setattr__(self, "ratio", None if ratio is None else float(ratio))
+        vars(self).update(_checked(budget, ratio, exact=exact, offload=offload))
 
     def __repr__(self) -> str:
         given = [f"budget={as_typed(self.budget)}"] if self.budget else []
@@ -231,30 +267,17 @@ class MemoryAware(Strategy):
     def names_figure(self) -> bool:
         return not isinstance(self.budget, str)
 
-    def needs_measuring(self) -> bool:
-        """Whether it promises a figure, which only an allocator's peak could confirm."""
-        return self.names_figure()
-
     def minds_other_passes(self) -> bool:
         return self.budget == "low"
 
     def deferral(self, workload: Workload) -> Deferral | None:
-        if workload.backend.untried:  # no check would notice if its kernels mind a row's place
-            return None
-        widths, static = logit_widths(workload.modules), workload.static_memory()
-        if self.exact or workload.sharded:  # a product by rows reads its weight after its unit
-            return Deferral(widths)
-        # A product by rows is made again for each use, so only if it would crowd the step.
-        room = (self.budget_on(workload.backend) or workload.capacity(static)) - static.resident
-        crowding = 0 if self.budget == "min" else _CROWDING * room
-        return Deferral(widths, crowding * (not self.names_share()), crowding)
+        return _deferral_for(self, workload)
 
-    def names_share(self) -> bool:
-        """Whether the user has asked for less memory, however much the device has."""
-        return bool(self.ratio) or isinstance(self.budget, str)
+    def schedule(self, workload: Workload, recording: Recording) -> Schedule:
+        return _plan_each_device(self, workload, recording)
 
     def prepare(self, workload: Workload) -> None:
-        if self.needs_measuring():
+        if self.names_figure() and self.strict:
             workload.backend.require_support()
         for backend in workload.backends:
             backend.expect_crowding(None)
@@ -286,19 +309,6 @@ class MemoryAware(Strategy):
         name, nbytes = f"a budget of {format_size(budget)}", forecast.allowance(budget)
         return Limit(name, nbytes, budget=budget)
 
-    def schedule(self, workload: Workload, recording: Recording) -> Schedule:
-        # No recipe crosses from one device to another, so each is planned by itself.
-        first, *others = (_plan_device(self, workload.on(b), recording) for b in workload.backends)
-        first.sizes = {value.index: value.nbytes for value in recording.values}
-        for backend, other in zip(workload.backends[1:], others, strict=True):
-            for index in [value.index for value in recording.values if value.backend is backend]:
-                first.fates[index] = other.fates.get(index, RECOMPUTE_EACH_USE)
-            first.substitutes |= other.substitutes
-            first.cuts |= other.cuts
-            first.idle, first.replan, first.warning = False, None, first.warning or other.warning
-            first.elsewhere[str(backend.device)] = cast(Prediction, other.prediction)
-        return first
-
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #fccb279e
 def _why_not_half(forecast: Forecast, plan: Simulation, least: float) -> str:
@@ -328,14 +338,10 @@ def _why_not_half(forecast: Forecast, plan: Simulation, least: float) -> str:
 class BestEffort(MemoryAware):
     """Half the memory or what the device holds, whichever is less; failing that, the least."""
 
+    strict = False
+
     def __init__(self, exact: bool = True, offload: bool = True) -> None:
         super().__init__(ratio=0.5, exact=exact, offload=offload)
-
-    def names_share(self) -> bool:
-        return False
-
-    def needs_measuring(self) -> bool:
-        return False
 
     def in_place_of_switch(self) -> Strategy:
         """Half would be more than the user had."""

@@ -42,7 +42,7 @@ def batch_gradient(args: Args, pieces: int, reusing: bool = False) -> Tensor:
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/01_convolution.ipynb #2d168b1a
-def _weight_part(args: Args, outs: slice, ins: slice) -> list[Tensor | None]:
+def _weight_part(args: Args, outs: slice, ins: slice) -> list[Any]:
     """The gradients for some output and input channels. The bias gets its own with the first."""
     gradient, batch, weight, _, *options, (_, _, for_bias) = args
     operands, wanted = (
@@ -54,7 +54,7 @@ def _weight_part(args: Args, outs: slice, ins: slice) -> list[Tensor | None]:
 
 # %% ../../../nbs/source/04_engine/4_pieces/01_convolution.ipynb #0b0bfdbf
 def weight_gradients(args: Args, pieces: int, both: bool = False) -> list[Tensor | None]:
-    """The gradients of weight and bias, a few channels of the larger operand, or `both`, at a time."""
+    """The gradients of weight and bias, by a few channels of the larger operand, or of `both`."""
     gradient, batch, weight, *_, (_, for_weight, for_bias) = args
     if pieces == 1:
         return list(BACKWARD(*args[:-1], [False, for_weight, for_bias])[1:])

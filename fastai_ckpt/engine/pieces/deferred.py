@@ -123,6 +123,24 @@ class Deferred(Tensor):
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
         return cls(Memory(formula), (formula.dtype, 0, tuple(shape), strides), formula.device)
 
+    @classmethod
+    def around(cls, tensor: Tensor) -> "Deferred":
+        """One whose memory is that of `tensor` from the start."""
+        return cls(Memory(tensor), layout_of(tensor), tensor.device)
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        """`torch.compile` asks for this. A compiled function runs as it would on the whole."""
+        return ["whole"], None
+
+    @classmethod
+    def __tensor_unflatten__(cls, inner: dict[str, Tensor], *_: Any) -> "Deferred":
+        return cls.around(inner["whole"])
+
+    @property
+    def whole(self) -> Tensor:
+        """As `ordinary`."""
+        return self.ordinary()
+
     def ordinary(self, evaluate: Evaluate = in_pieces) -> Tensor:
         """An ordinary tensor on its memory, outside autograd's graph."""
         matrix = self.memory.whole(evaluate)
@@ -139,8 +157,8 @@ class Deferred(Tensor):
 
     numpy, tolist, data_ptr = map(_whole_first, ["numpy", "tolist", "data_ptr"])
     untyped_storage, __dlpack__ = map(_whole_first, ["untyped_storage", "__dlpack__"])
-    __repr__, __reduce_ex__ = map(_whole_first, ["__repr__", "__reduce_ex__"])
-    __deepcopy__ = _whole_first("__deepcopy__")
+    __deepcopy__, __reduce_ex__ = map(_whole_first, ["__deepcopy__", "__reduce_ex__"])
+    __repr__ = _whole_first("__repr__")
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #ca034bab
@@ -280,7 +298,7 @@ def _spare(memory: Memory) -> Tensor | None:
     rows = np.arange(formula.count)
     reads = list(formula.reads(rows))
     alive = [reference() for reference in memory.unsettled.valuerefs()]
-    others = [c for each in alive if each not in (None, memory) for c in each.contents()]  # type: ignore[union-attr]
+    others = [c for each in alive if each and each is not memory for c in each.contents()]
     for source, _ in reads:
         if (source.count, source.width, source.dtype) != (
             formula.count,

@@ -88,7 +88,8 @@ def _begins_alike(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
         return False
     with unobserved():
         first = result.view(-1)[:_PREFIX]
-        return first.equal(torch.empty_like(first).bernoulli_(odds, generator=op.random.fork()))
+        again = torch.empty_like(first).bernoulli_(odds, generator=op.random.fork())
+        return torch.equal(first, again)
 
 
 # %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #a17d6fde

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import fastai_ckpt.engine.pieces.deferred as deferred
 from fastai_ckpt.engine.pieces.deferred import (
     Deferred,
     Memory,
@@ -32,7 +33,6 @@ from ...compat.autograd import active_pack_hook, outside_custom_function
 from ...compat.tensors import base_of, is_weight, tensors_in
 from ..layouts import copy_of
 from ..operators.facts import Args, Kwargs, Operator, describe
-from ..pieces import deferred
 from ..pieces.row_rules import NotByRowsError
 from ..pieces.rows import Content, Formula, in_pieces
 from .tape import Tape
@@ -176,9 +176,13 @@ class _Sources:
 class Deferrer:
     """Takes the calls of a `recorder` that make or read deferred tensors."""
 
-    def __init__(self, tape: Tape, deferral: Deferral, recorder: Any) -> None:
+    def __init__(self, tape: Tape, deferral: Deferral, recorder: Any, pack: object) -> None:
         self._tape, self._deferral, self._recorder = tape, deferral, weakref.proxy(recorder)
-        self.sources, self._evaluating = _Sources(tape), False
+        self.sources, self._pack, self._evaluating = _Sources(tape), pack, False
+
+    def would_defer(self, tensor: Tensor) -> bool:
+        """Whether a copy of `tensor` would be deferred."""
+        return self._deferral.is_logits(tensor) and self._may_defer(tensor)
 
     def begins(self, operator: Operator, args: Args) -> bool:
         """Whether this call, on ordinary tensors, is the first of a formula."""
@@ -196,7 +200,7 @@ class Deferrer:
             return False
         value = self._tape.storages.find(tensor)
         usual = torch.is_grad_enabled() and outside_custom_function() and not self._evaluating
-        ours = active_pack_hook() == self._tape.pack_hook
+        ours = active_pack_hook() == self._pack
         return usual and ours and (is_small or (value is not None and not value.external))
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:

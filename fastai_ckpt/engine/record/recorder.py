@@ -25,7 +25,7 @@ from ...compat.observer import Observer
 from ...compat.tensors import tensors_in
 from ..guard.room import give_way
 from ..layouts import layout_of
-from ..operators.facts import Args, Kwargs, Operator, aten, describe
+from ..operators.facts import Args, Kwargs, Operator, describe
 from ..operators.fallbacks import EngineChoice
 from ..operators.randomness import RandomState
 from ..operators.replayable import COMPILED, barred
@@ -119,12 +119,27 @@ def _written(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> Writ
     return [(t, find(t)) for t in operator.written(args, kwargs) if is_plain(t)]
 
 
+# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #c2523058
+def _before_view(tape: Tape, unseen: UnseenWrites, operator: Operator, tensor: Tensor) -> None:
+    if is_plain(tensor):
+        if operator.detaches or operator.reshapes:
+            before_view(tape, operator, tensor)
+        if not outside_custom_function():
+            unseen.note_custom_view(tensor)
+
+
+# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #c9c26de4
+def _stand_in_for_meters(meters: list[Meter]) -> None:
+    """A meter's own mode would send each operator through Python a second time."""
+    while meter := next((each for each in counting.meters if each.step_aside()), None):
+        meters.append(meter)
+
+
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #6c64c043
 class Recorder(Observer):
     """Writes the operators of this thread to `tape`, between `start` and `stop`.
 
     `keep_all` is a reason to replay nothing. With `trying`, new kernels have to repeat themselves.
-    With a `deferral`, the work on logits runs a few rows at a time.
     """
 
     takes_regions = True
@@ -142,20 +157,19 @@ class Recorder(Observer):
         self._recipes, self._checks = RecipeWriter(tape), Checks(trying, deferral or Deferral())
         self._saver, self._meters = Saver(tape), list[Meter]()
         self.before_swap = self._saver.before_swap
-        self._unseen = UnseenWrites(tape, known or KnownWrites())
+        self._known = known or KnownWrites()
+        self._unseen = UnseenWrites(tape, self._known)
         self._frame = Frame(tape, self._recipes)
         self._results = Results(tape, self._unseen)
         self._functions = Functions(tape, self._recipes, self._results, self._unseen)
-        self._deferrer = Deferrer(tape, deferral or Deferral(), self)
+        self._deferrer = Deferrer(tape, deferral or Deferral(), self, self._saver.pack)
         self._defers = deferral is not None
+        self.would_defer = self._deferrer.would_defer if self._defers else None
 
     def start(self) -> None:
-        # A meter's own mode would send each operator through Python a second time.
-        while meter := next((each for each in counting.meters if each.step_aside()), None):
-            self._meters.append(meter)
+        _stand_in_for_meters(self._meters)
         super().start()
         self._tape.backward.meanwhile = InnerBackward(self._tape).fetch
-        self._tape.pack_hook = self._saver.pack
         push_saved_hooks(self._saver.pack, unpack)
         if not self._keep_all:
             self._functions.start()
@@ -167,7 +181,7 @@ class Recorder(Observer):
         super().stop()
         while self._meters:
             self._meters.pop().come_back()
-        self._tape.backward.meanwhile = self._tape.pack_hook = None
+        self._tape.backward.meanwhile = None
         self._saver.recent.clear()
         with no_torch_function():
             self._deferrer.sources.finish()
@@ -178,16 +192,10 @@ class Recorder(Observer):
     ) -> Any:
         operator, kwargs = describe(func), kwargs or {}
         with no_torch_function():
-            if Deferred in types or (
-                self._defers
-                and not (types or operator.is_view)
-                and self._deferrer.begins(operator, args)
-            ):
+            may_begin = self._defers and not (types or operator.is_view)
+            if Deferred in types or (may_begin and self._deferrer.begins(operator, args)):
                 return self._deferrer.run(func, args, kwargs)
             return self.observe(operator, args, kwargs, not types)
-
-    def would_defer(self, tensor: Tensor) -> bool:
-        return self._defers and self._deferrer.begins(describe(aten.clone.default), (tensor,))
 
     def observe(self, operator: Operator, args: Args, kwargs: Kwargs, plain: bool) -> Any:
         """Run a call, and write it down. If it is `plain`, no argument is of a subclass."""
@@ -196,12 +204,9 @@ class Recorder(Observer):
         if not operator.is_view:
             idle = operator.overwrites and _copies_onto_itself(operator, args)
             return args[0] if idle else self._record(operator, args, kwargs, plain)
-        if (operator.detaches or operator.reshapes) and is_plain(args[0]):
-            before_view(self._tape, operator, args[0])
-        if operator.name in ("_conj", "_neg_view"):
-            self._frame.all_dense = False
-        if not outside_custom_function() and is_plain(args[0]):
-            self._unseen.note_custom_view(args[0])
+        if operator.detaches or operator.reshapes or not outside_custom_function():
+            _before_view(self._tape, self._unseen, operator, args[0])
+        self._frame.all_dense &= operator.name not in ("_conj", "_neg_view")
         return operator.func(*args, **kwargs)
 
     def _record(self, operator: Operator, args: Args, kwargs: Kwargs, plain: bool) -> Any:
@@ -211,11 +216,8 @@ class Recorder(Observer):
         op.backend = routine.backend if routine else backend_of_call(args, kwargs)
         writes = operator.writes or operator.statistics
         written = _written(tape, operator, args, kwargs) if writes else ()
-        if routine:
-            obstacle = self._frame.write(op, args, kwargs)
-        else:
-            obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
-            obstacle = obstacle or self._recipes.write(op, args, kwargs)
+        obstacle = "" if routine else self._keep_all or obstacle_to(tape, operator, args, kwargs)
+        obstacle = obstacle or (self._frame if routine else self._recipes).write(op, args, kwargs)
         for tensor, old in written:
             self._deferrer.sources.before_write(tensor)
             before_write(tape, old, tensor)
@@ -230,7 +232,7 @@ class Recorder(Observer):
         if not operator.in_place:
             for meter in () if operator.writes or operator.name == COMPILED else self._meters:
                 meter.count_op(operator.name, args, tensors_in(result))
-            usual = routine and not obstacle and not self._unseen.expects_writes
+            usual = routine and not obstacle and not self._known.delays
             if not (usual and self._frame.adopt(op, result)):
                 self._results.add_made(op, args, tensors_in(result), obstacle)
         tape.cursor.ops.append(op)

@@ -188,7 +188,8 @@ def follow(recording: Recording, schedule: Schedule) -> None:
     for index, cut in schedule.cuts.items() if schedule.exact else ():
         if recording.ops[index].func is not None:
             recording.ops[index].cut(cut)
-    claim.guarded |= any(is_freed(weight.data) for op in recording.ops for weight in op.weights)
+    freed = any(is_freed(weight.data) for op in recording.ops for weight in op.weights)
+    claim.guarded |= freed and schedule.limit is not None
     if not claim.guarded:
         catch_up(recording, schedule)
         claim.guarded = any(v.fate is OFFLOAD and v.store is RECOMPUTED for v in recording.values)

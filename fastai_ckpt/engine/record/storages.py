@@ -128,9 +128,8 @@ class Storages:
 
     def release_checkpoints(self) -> None:
         """Hold no activation. Only valid while autograd has saved none, so that none is needed."""
-        for value in self.current.values():
-            if not value.external:
-                value.store = RECOMPUTED
+        for value in [each for each in self.current.values() if not each.external]:
+            value.store = RECOMPUTED
 
     def clear(self) -> None:
         """Forget every value."""

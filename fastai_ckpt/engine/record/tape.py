@@ -50,7 +50,6 @@ class Tape:
         self.storages, self.saves = Storages(self.cursor), SaveLog()
         self.claim, self.drops = self.backward.claim, Drops(self.storages)
         self.undo_log: UndoLog | None = None
-        self.pack_hook: object = None  # ours, while the pass is being recorded
         self.first_node, self._segment = next_sequence_nr(), 0
 
     def begin(self, operator: Operator) -> Op:
@@ -64,16 +63,16 @@ class Tape:
             cursor.checking |= operator not in self.known
         if index == self.max_ops:
             raise CheckpointError(_TOO_LONG.format(self.max_ops))
-        if cursor.segment != self._segment:
+        if cursor.segment != self._segment and not (self.saves.of or self.backward.bookmarks):
             self._segment = cursor.segment
-            if not (self.saves.of or self.backward.bookmarks):  # so far, a frozen body
-                self.storages.release_checkpoints()
+            self.storages.release_checkpoints()  # so far, a frozen body
         if claim.guarded:
             claim.position = index
             make_room(claim, claim.scaled(claim.needs(cursor.block).forward))
         cursor.trail.append(operator)
-        place = index - cursor.block_start
-        return Op(operator, index, cursor.block, len(self.storages.freed), place)
+        return Op(
+            operator, index, cursor.block, len(self.storages.freed), index - cursor.block_start
+        )
 
     def place(self, value: Value, tensor: Tensor) -> None:
         """Keep, pack or offload a new value if the schedule says so."""

@@ -64,11 +64,6 @@ class UnseenWrites:
         self._due: dict[int, list[Value]] = defaultdict(list)  # by the op after their write
         self._written: list[tuple[Value, torch.UntypedStorage]] = []
 
-    @property
-    def expects_writes(self) -> bool:
-        """Whether a checked pass of this model has found any."""
-        return bool(self._known.delays)
-
     def note_new(self, value: Value, tensor: Tensor) -> None:
         """A recipe has just made `value`, which `tensor` holds."""
         if self._known.delays and (delay := self._known.delays.get(_site(value))):

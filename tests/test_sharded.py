@@ -1,0 +1,216 @@
+"""FSDP2 on two processes, against the same sharded model without us."""
+
+import contextlib
+import os
+import re
+import socket
+import subprocess
+import sys
+import time
+import warnings
+from pathlib import Path
+from unittest import mock
+
+import lightning
+import pytest
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator, FullyShardedDataParallelPlugin
+from accelerate.state import AcceleratorState
+from accelerate.utils import DistributedType
+from lightning.pytorch.strategies import ModelParallelStrategy
+from peft import LoraConfig, get_peft_model
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+from benchmarks.measure import peak_bytes
+from fastai_ckpt import (
+    BudgetError,
+    CheckpointManager,
+    CheckpointModule,
+    MemoryAware,
+    Segments,
+    Uniform,
+)
+from fastai_ckpt.checkpointer import ranks
+from fastai_ckpt.integrations import lightning as for_lightning
+from fastai_ckpt.integrations import transformers as for_transformers
+from tests.helpers import assert_identical, replaying, seed
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+GATHER = next(n for n in ("all_gather_single", "all_gather_into_tensor") if hasattr(dist, n))
+HALF = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
+
+
+def llama(lora=False, vocabulary=50):
+    """Its head and its embedding are tied."""
+    seed()
+    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 4}
+    options = {"tie_word_embeddings": True, "use_cache": False, "num_attention_heads": 2}
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, **sizes, **options))
+    return get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1)).train() if lora else model
+
+
+def shard(model, **options):
+    mesh = dist.init_device_mesh("cpu", (2,))
+    layers = [each for each in model.modules() if type(each).__name__ == "LlamaDecoderLayer"]
+    for module in (*layers, model):
+        fully_shard(module, mesh=mesh, **options)
+    return model
+
+
+def local_weights(model):
+    return [weight.to_local() for weight in model.parameters()]
+
+
+def batches(lengths=(64, 64, 48, 80)):
+    generator = torch.Generator().manual_seed(dist.get_rank())
+    tokens = [torch.randint(50, (4, length), generator=generator) for length in lengths]
+    return [{"input_ids": each, "labels": each} for each in tokens]
+
+
+def trained(model, strategy=None):
+    """The weights after a few steps, and how many gathers those took."""
+    optimizer = torch.optim.Adam([each for each in model.parameters() if each.requires_grad])
+    with (
+        CheckpointManager(model, strategy) if strategy else contextlib.nullcontext(),
+        mock.patch.object(dist, GATHER, side_effect=getattr(dist, GATHER)) as gather,
+    ):
+        for batch in batches():
+            model(**batch).loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert gather.call_count
+    return [torch.tensor(gather.call_count), *local_weights(model)]
+
+
+def by_itself():
+    cases = [
+        ("low", {}, {}),
+        (MemoryAware(ratio=0.6), {"lora": True}, HALF),
+        (Uniform(2), {"lora": True}, {"reshard_after_forward": True}),
+        (Segments(1), {}, {"reshard_after_forward": False}),
+        ("min", {"vocabulary": 8000}, HALF | {"reshard_after_forward": False}),
+    ]
+    for strategy, kind, options in cases:
+        plain = trained(shard(llama(**kind), **options))
+        with replaying():
+            assert_identical(trained(shard(llama(**kind), **options), strategy), plain)
+    with replaying():
+        ours = trained(CheckpointModule(shard(llama()), "low"))
+    assert_identical(ours, trained(shard(llama())))
+
+
+def with_a_budget_for_each_rank():
+    model, (batch,) = shard(llama()), batches([256])
+    plain = peak_bytes(lambda: model(**batch).loss.backward())
+    with pytest.raises(BudgetError) as refusal, CheckpointManager(shard(llama()), "1MB") as manager:
+        manager.model(**batch)
+    budget = int(refusal.value.min_budget * (1.1 + 0.3 * dist.get_rank()))  # the group still works
+    with CheckpointManager(model, budget=budget):
+        for _ in range(2):
+            assert peak_bytes(lambda: model(**batch).loss.backward()) < min(budget, 0.8 * plain)
+
+
+def as_fsdp2(accelerator):
+    """accelerate turns FSDP on only for a GPU, though all that it does then works on a CPU."""
+    plugin = FullyShardedDataParallelPlugin(
+        fsdp_version=2, auto_wrap_policy="transformer_based_wrap"
+    )
+    for state in (accelerator.state, AcceleratorState()):
+        state.distributed_type, state.fsdp_plugin = DistributedType.FSDP, plugin
+    return accelerator
+
+
+def through_accelerate(strategy):
+    model, accelerator = llama(), as_fsdp2(Accelerator(cpu=True))
+    model, optimizer = accelerator.prepare(model, torch.optim.Adam(model.parameters()))
+    with CheckpointManager(model, strategy) if strategy else contextlib.nullcontext():
+        for batch in batches():
+            accelerator.backward(model(**batch).loss)
+            optimizer.step()
+            optimizer.zero_grad()
+    return local_weights(model)
+
+
+def through_trainer(strategy):
+    AcceleratorState._reset_state(reset_partial_state=True)
+    data = [{"input_ids": row, "labels": row} for row in batches()[0]["input_ids"]] * 6
+    options = {"use_cpu": True, "save_strategy": "no", "disable_tqdm": True, "max_steps": 3}
+    arguments = TrainingArguments("out", per_device_train_batch_size=4, **options)
+    callbacks = [for_transformers.GradientCheckpointCallback(strategy)] if strategy else []
+    trainer = Trainer(llama(), arguments, train_dataset=data, callbacks=callbacks)
+    as_fsdp2(trainer.accelerator)
+    trainer.is_fsdp_enabled = True
+    trainer.train()
+    return local_weights(trainer.model)
+
+
+class Sharded(lightning.LightningModule):
+    def configure_model(self):
+        self.net = shard(llama())
+
+    def training_step(self, batch):
+        return self.net(**batch).loss
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+def through_lightning(strategy):
+    callbacks = [for_lightning.GradientCheckpointCallback(strategy)] if strategy else []
+    quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar"), False)
+    parallel = ModelParallelStrategy(data_parallel_size=2, tensor_parallel_size=1)
+    trainer = lightning.Trainer(
+        accelerator="cpu", devices=2, strategy=parallel, max_epochs=1, callbacks=callbacks, **quiet
+    )
+    trainer.fit(module := Sharded(), torch.utils.data.DataLoader(batches(), batch_size=None))
+    return local_weights(module)
+
+
+def when_one_rank_refuses():
+    """The one that refuses stays alive, as in a notebook."""
+    ranks.PATIENCE, model, refuses = 0.5, shard(llama()), dist.get_rank() == 1
+    with pytest.raises(BudgetError if refuses else RuntimeError):
+        trained(model, "1kB" if refuses else "low")
+    Path(f"ended {dist.get_rank()}").touch()
+    deadline = time.monotonic() + 60
+    while not Path("ended 0").exists():
+        assert time.monotonic() < deadline, "the other rank hangs"
+        time.sleep(0.1)
+
+
+def rank_main(rank, port):
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", CUDA_VISIBLE_DEVICES="")
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    by_itself()
+    with_a_budget_for_each_rank()
+    for through in (through_accelerate, through_trainer, through_lightning):
+        with replaying():
+            ours = through("low")
+        assert_identical(ours, through(None))
+    when_one_rank_refuses()
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def test_fsdp2():
+    torch.multiprocessing.spawn(rank_main, (free_port(),), nprocs=2)
+
+
+def test_the_guides_script_runs_under_torchrun():
+    guide = (Path(__file__).parents[1] / "docs/several-gpus.md").read_text("utf-8")
+    Path("train.py").write_text(re.search(r"```python\n(# train.py.*?)```", guide, re.DOTALL)[1])
+    place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    command = [sys.executable, "-m", "torch.distributed.run", *place, "train.py"]
+    done = subprocess.run(command, capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr[-2000:]
+    assert "Plan for MemoryAware(budget='low')" in done.stdout
