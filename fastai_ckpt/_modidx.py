@@ -12,6 +12,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                                      'fastai_ckpt/backends/accelerator.py'),
                                                   'fastai_ckpt.backends.accelerator.AcceleratorBackend.budget_meter': ( 'source/03_backends/accelerator.html#acceleratorbackend.budget_meter',
                                                                                                                         'fastai_ckpt/backends/accelerator.py'),
+                                                  'fastai_ckpt.backends.accelerator.AcceleratorBackend.drawing_from': ( 'source/03_backends/accelerator.html#acceleratorbackend.drawing_from',
+                                                                                                                        'fastai_ckpt/backends/accelerator.py'),
                                                   'fastai_ckpt.backends.accelerator.AcceleratorBackend.free_memory': ( 'source/03_backends/accelerator.html#acceleratorbackend.free_memory',
                                                                                                                        'fastai_ckpt/backends/accelerator.py'),
                                                   'fastai_ckpt.backends.accelerator.AcceleratorBackend.gauge': ( 'source/03_backends/accelerator.html#acceleratorbackend.gauge',

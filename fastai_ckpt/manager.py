@@ -107,10 +107,8 @@ class _Attachment:
         self._open = self._checkpointer.inspector = None
 
     def _running_tape(self) -> Tape | None:
-        running = this_thread.running
-        return (
-            running.tape if running and running.scheduler is self._checkpointer.scheduler else None
-        )
+        running, ours = this_thread.running, self._checkpointer.scheduler
+        return running.tape if running and running.scheduler is ours else None
 
     def _inspect(self, forward: ForwardPass, recording: Recording) -> None:
         self._blocks = forward.tracker.numbering.blocks or self._blocks

@@ -22,7 +22,7 @@ from typing import Any, NoReturn
 from torch import nn
 
 from .blocks.structure import Structure
-from .checkpointer.core import Checkpointer
+from .checkpointer.core import Checkpointer, runner_of_replicas
 from .checkpointer.parallel import REPLICATE, RunReplica, replicate
 from .checkpointer.step import this_thread
 from .checkpointer.support import refuse_data_parallel

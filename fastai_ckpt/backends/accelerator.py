@@ -7,7 +7,8 @@ __all__ = ["AcceleratorBackend", "Counters"]
 
 # %% ../../nbs/source/03_backends/06_accelerator.ipynb #53e2803c
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -127,6 +128,15 @@ class AcceleratorBackend(Backend):
 
     def generator(self) -> torch.Generator:
         return default_generator(self.device)
+
+    @contextmanager
+    def drawing_from(self, generator: torch.Generator) -> Iterator[None]:
+        own = (default := self.generator()).get_state()
+        try:
+            default.set_state(generator.get_state())
+            yield
+        finally:
+            default.set_state(own)
 
     def repeats_convolution(self, transposed: bool) -> bool:
         return not transposed

@@ -7,8 +7,8 @@ __all__ = ["IN_BACKWARD", "Backend", "Traits"]
 
 # %% ../../nbs/source/03_backends/01_base.ipynb #e174caf3
 import functools
-from collections.abc import Hashable, Iterator
-from contextlib import contextmanager
+from collections.abc import Hashable
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -98,16 +98,9 @@ class Backend(Traits):
         """The generator that operators draw from unless they are given one."""
         return torch.default_generator
 
-    @contextmanager
-    def drawing_from(self, generator: torch.Generator) -> Iterator[None]:
-        """Make the default generator draw the numbers of another, and then put it back."""
-        own = (default := self.generator()).get_state()
-        try:
-            default.set_state(generator.get_state())
-            yield
-            generator.set_state(default.get_state())
-        finally:
-            default.set_state(own)
+    def drawing_from(self, generator: torch.Generator) -> AbstractContextManager[None]:
+        """A context in which the default generator draws the numbers of another."""
+        raise NotImplementedError
 
     def advance(self, earlier: torch.Generator, later: torch.Generator) -> int | None:
         """How far a generator has moved between two of its states, if that can be told."""

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -86,14 +86,6 @@ def _run_replica(
     return outputs
 
 
-# %% ../../nbs/source/10_checkpointer/07_core.ipynb #92941b8b
-def runner_of_replicas(owner: "Checkpointer", module: nn.Module) -> RunReplica:
-    """A function that runs the copies that `nn.DataParallel` makes of `module`."""
-    if owner._structure is not None and module is not owner._structure.modules[""]:
-        owner = owner._parts.setdefault(module, Checkpointer(owner.strategy))
-    return functools.partial(_run_replica, owner, owner.bind(module), owner._replicas)
-
-
 # %% ../../nbs/source/10_checkpointer/07_core.ipynb #91442209
 class Checkpointer:
     """A strategy, and what it has learned of one model."""
@@ -119,12 +111,12 @@ class Checkpointer:
         modules = modules or all_modules(model)
         while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model, modules = model.module, modules[1:]
-        compiled = list(filter(compiled_call, modules))
+        compiled, known = list(filter(compiled_call, modules)), self._structure
+        marked = {*compiled}, {*sharded_units(modules)}  # neither changes the list of modules
         if (
-            self._structure is None
+            known is None
             or modules != self._modules
-            or {*compiled} != {*self._structure.compiled}
-            or len(sharded_units(modules)) != len(self._structure.sharded)
+            or marked != ({*known.compiled}, {*known.sharded})
         ):
             if compiled:
                 show_regions()
@@ -135,7 +127,7 @@ class Checkpointer:
                 Scheduler(self.strategy),
             )
             self._structure, self._modules, self._replicas = structure, modules, {}
-        return self._structure
+        return cast(Structure, self._structure)
 
     def add_checkpoint(self, model: nn.Module, name: str) -> None:
         """Also keep the input of the block or module called `name`."""
@@ -207,3 +199,11 @@ def validating(
         return nullcontext()
     workload = Workload(all_modules(model), held_tensors(inputs), loop)
     return watching_validation(workload, scheduler.plan.budget, scheduler.warn_once, fix)
+
+
+# %% ../../nbs/source/10_checkpointer/07_core.ipynb #92941b8b
+def runner_of_replicas(owner: Checkpointer, module: nn.Module) -> RunReplica:
+    """A function that runs the copies that `nn.DataParallel` makes of `module`."""
+    if owner._structure is not None and module is not owner._structure.modules[""]:
+        owner = owner._parts.setdefault(module, Checkpointer(owner.strategy))
+    return functools.partial(_run_replica, owner, owner.bind(module), owner._replicas)

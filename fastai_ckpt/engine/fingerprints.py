@@ -32,6 +32,19 @@ _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by 
 _MOST_ROWS, _ROW_BYTES = 61, 4096
 mismatches: list[str] = []  # the block of each one so far
 
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #2b2a3fa8
+# Note [What each step checks]
+#
+# 1. Each op is the one that the plan expects (record/tape.py). If not, the guard takes over.
+# 2. The weights and inputs that a recipe reads have the versions that they had (replay/rebuild.py).
+# 3. A value gets a fingerprint when it is dropped or offloaded, and another when it is back. Both
+#    stay on the device. All pairs are compared at the end of the backward pass, with one wait, or
+#    at an optimizer's step if that comes first. A mismatch raises.
+# 4. Under a named budget, the peak of the step is within it (checkpointer/peaks.py).
+#
+# The first step of a plan checks more, while it can still keep what fails: it runs each distinct
+# kernel twice (record/checks.py), and looks for writes that no operator shows (record/unseen.py).
+
 
 # %% ../../nbs/source/04_engine/03_fingerprints.ipynb #b11bd784
 def _rows(nbytes: int) -> int:

@@ -29,6 +29,22 @@ from .schedule import OFFLOAD, PACK, RECOMPUTE_ONCE, Fate, Substitute
 from .stores import RECOMPUTED, Kept, Offloaded, Packed, Store
 from .weights import Weight
 
+# %% ../../nbs/source/04_engine/06_values.ipynb #f360ad24
+# Note [A value's life]
+#
+# 1. An op makes it. If that op can be run again, it is the value's recipe (record/results.py).
+# 2. Autograd saves it, and gets a `Save`, which points to the value and holds no memory
+#    (record/saver.py).
+# 3. It gets a store. The schedule may keep, pack or offload it (record/tape.py). It is also kept if
+#    it has no recipe, or if a later segment reads it (record/storages.py). Otherwise it is dropped.
+# 4. A dropped value's memory goes when the model's own code lets go of it. Just before that, we
+#    take its fingerprint (record/unseen.py).
+# 5. The backward pass unpacks the save (replay/saves.py). That runs the value's recipe, and those
+#    of its dropped inputs (replay/rebuild.py), and queues a comparison of the fingerprints.
+# 6. References point only backwards: from a save to its value, from that to its recipe, and on to
+#    the recipe's inputs. So each value is freed by its reference count, after its last reader.
+#    A kept value remembers its recipe only for as long as the guard may want to drop it.
+
 
 # %% ../../nbs/source/04_engine/06_values.ipynb #4d8cb4a0
 @dataclass(slots=True, weakref_slot=True, eq=False, repr=False)

@@ -113,15 +113,13 @@ class LoopCallback:
             self._loop = Loop(
                 measure_optimizer(optimizer), others=others, frees_gradients=not accumulates
             )
-        if self._meters is None or not self.log_memory:
             lasting, state = self._loop.others(), self._loop.optimizer.present
             self._meters = meters_for(model, lambda: state() + lasting, self.log_memory)
         workload = Workload(all_modules(model), held_tensors(batch), self._loop)
-        meters, self._meters = self._meters, self._meters if self.log_memory else None
         step = TrainingStep(replaying=self._on, governing=True)
         if self._on:
             train = functools.partial(self.strategy.explaining, workload, train)
-        with self._history.batch(meters, workload.inputs, place, 0, self._on):
+        with self._history.batch(self._meters or {}, workload.inputs, place, 0, self._on):
             return within(step.start, train, step.stop)
 
     def _forward(

@@ -41,6 +41,7 @@ _BATCHES_IN_A_LEARNER = 2.25  # this one, its bytes before they became floats, a
 _COPIES_OF_A_UNIT = (
     5  # its weights, the next one's, its gradients, and a buffer for each collective
 )
+_TOKENS = (torch.int64, torch.int32)
 _LOSS_COPIES = 4  # of the model's output
 
 
@@ -127,11 +128,7 @@ class Workload:
     @property
     def length(self) -> int:
         """The length of the sequences, if the batch is of tokens; otherwise 0."""
-        first = self.inputs[0] if self.inputs else None
-        is_tokens = (
-            first is not None and first.dim() == 2 and first.dtype in (torch.long, torch.int)
-        )
-        return first.shape[1] if first is not None and is_tokens else 0
+        return sum(t.shape[1] for t in self.inputs[:1] if t.dim() == 2 and t.dtype in _TOKENS)
 
     def _bytes_here(self, tensors: Iterable[Tensor]) -> int:
         with no_torch_function():

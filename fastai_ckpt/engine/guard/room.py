@@ -30,6 +30,19 @@ _SLACK = 0.03  # of the limit: what is dropped beyond the need, so that it is do
 _WORKING_ROOM = 1.25  # times the least that a pass needs: with less, it would replay without end
 _TOLERANCE = 0.1  # of a ratio's allowance: how far cautious estimates may pass it unremarked
 
+# %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #362fe9d4
+# Note [The guard's states]
+#
+# A forward pass is in one of three states, which its `Claim` holds. It only ever moves down.
+#
+# 1. Planned. Its plan keeps the limit by itself. Nothing is counted, and a frame writes its ops.
+# 2. Guarded (`guarded`). Each new value is counted, and before each op `make_room` drops kept
+#    values until the op fits. A pass comes here if it leaves its path, is larger than the planned
+#    one, has to share the limit with other passes, or runs out of memory; or if its backward pass
+#    keeps the graph. Only a new plan for that very pass takes it back to the first state.
+# 3. Settled (`settled`). Its backward pass has begun in the first state. Its kept values have
+#    forgotten their recipes, so that their inputs can be freed, and nothing more can be dropped.
+
 
 # %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #6f765a91
 def _held(claim: Claim, rivals: list[Claim]) -> int:

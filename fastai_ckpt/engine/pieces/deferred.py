@@ -158,7 +158,7 @@ class Deferred(Tensor):
     numpy, tolist, data_ptr = map(_whole_first, ["numpy", "tolist", "data_ptr"])
     untyped_storage, __dlpack__ = map(_whole_first, ["untyped_storage", "__dlpack__"])
     __deepcopy__, __reduce_ex__ = map(_whole_first, ["__deepcopy__", "__reduce_ex__"])
-    __repr__ = _whole_first("__repr__")
+    __repr__ = _whole_first("__repr__")  # type: ignore[assignment]
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #ca034bab

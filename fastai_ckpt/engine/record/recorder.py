@@ -137,10 +137,7 @@ def _stand_in_for_meters(meters: list[Meter]) -> None:
 
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #6c64c043
 class Recorder(Observer):
-    """Writes the operators of this thread to `tape`, between `start` and `stop`.
-
-    `keep_all` is a reason to replay nothing. With `trying`, new kernels have to repeat themselves.
-    """
+    """Writes this thread's operators to `tape`. `keep_all` is a reason to replay none of them."""
 
     takes_regions = True
 
@@ -148,7 +145,7 @@ class Recorder(Observer):
         self,
         tape: Tape,
         keep_all: str = "",
-        trying: bool = False,
+        trying: bool = False,  # each new kernel has to repeat itself
         deferral: Deferral | None = None,
         known: KnownWrites | None = None,
     ) -> None:

@@ -70,9 +70,8 @@ class Tape:
             claim.position = index
             make_room(claim, claim.scaled(claim.needs(cursor.block).forward))
         cursor.trail.append(operator)
-        return Op(
-            operator, index, cursor.block, len(self.storages.freed), index - cursor.block_start
-        )
+        freed, place = len(self.storages.freed), index - cursor.block_start
+        return Op(operator, index, cursor.block, freed, place)
 
     def place(self, value: Value, tensor: Tensor) -> None:
         """Keep, pack or offload a new value if the schedule says so."""
@@ -106,8 +105,7 @@ class Tape:
 
     def guard(self, measured: bool = True) -> None:
         """The plan alone may not keep the limit from here on. The pass may not be as `measured`."""
-        claim = self.claim
-        claim.measured &= measured
+        (claim := self.claim).measured &= measured
         if claim.limit is not None and not claim.guarded:
             claim.guarded = True
             claim.saved = sum(value.nbytes for value in self.saves.of)
@@ -132,5 +130,5 @@ class Tape:
         """Let go of everything, so that only what autograd's saves lead to stays alive."""
         self.cursor.ops.clear()
         self.storages.clear()
-        self.saves, self.undo_log, self.backward = SaveLog(), None, Backward()
-        self.claim = self.backward.claim
+        self.saves, self.undo_log, self.claim = SaveLog(), None, Claim()
+        self.backward = Backward(self.claim)
