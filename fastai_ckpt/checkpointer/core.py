@@ -122,10 +122,8 @@ class Checkpointer:
                 show_regions()
             structure = Structure(model)
             added = {name for pattern in self.added for name in structure.resolve(pattern)}
-            self.named, self.scheduler = (
-                self.strategy.bind(structure) | added,
-                Scheduler(self.strategy),
-            )
+            self.named = self.strategy.bind(structure) | added
+            self.scheduler = Scheduler(self.strategy)
             self._structure, self._modules, self._replicas = structure, modules, {}
         return cast(Structure, self._structure)
 
