@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import methods
+from benchmarks import methods, sequences
 from benchmarks.architectures import (
     ARCHITECTURES,
     TINY_BLOCKS,
@@ -251,6 +251,11 @@ def planning(device: str, rounds: int) -> Rows:
     return rows
 
 
+def long_sequences(device: str, rounds: int) -> Rows:
+    """The longest sequence on one card. It takes a GPU of 24 GB or more."""
+    return sequences.table()
+
+
 def hardware(device: str) -> str:
     """The device's name, and the version of PyTorch."""
     info = Path("/proc/cpuinfo")
@@ -266,6 +271,8 @@ def main() -> None:
         part.__name__: part
         for part in (frontier, floor, switches, compiler, architectures, overhead, planning)
     }
+    if torch.cuda.is_available():
+        parts["long_sequences"] = long_sequences
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=11)
@@ -280,7 +287,7 @@ def main() -> None:
     for name in args.parts:
         header, *rows = parts[name](args.device, args.rounds)
         lines = [f"| {' | '.join(row)} |" for row in (header, ["---"] * len(header), *rows)]
-        rounds = "" if name == "planning" else f", `--rounds {args.rounds}`"
+        rounds = "" if name in ("planning", "long_sequences") else f", `--rounds {args.rounds}`"
         table = "\n".join([*lines, "", f"Measured on {hardware(args.device)}{rounds}."])
         print(table, flush=True)
         page = DOCS / "benchmark.md"

@@ -421,3 +421,34 @@ def test_compare_reports_that_plain_training_does_not_fit(capsys):
     with only_free(1500 * MB):
         assert main(arguments.split()) == 0
     assert "out of memory" in capsys.readouterr().out
+
+
+def test_logits_that_are_too_large_are_refused_with_a_length_and_leave_nothing_behind():
+    def forward(module, tokens):
+        logits = module.head(module.body(module.embed(tokens))).float()
+        spare = torch.empty(extra, dtype=torch.uint8, device="cuda")
+        return F.cross_entropy(logits[0], tokens[0]) + spare[:0].sum()
+
+    def step(length):
+        model(torch.zeros(1, length, dtype=torch.long, device="cuda")).backward()
+
+    layers = {
+        "embed": nn.Embedding(20_000, 16),
+        "body": mlp(2),
+        "head": nn.Linear(16, 20_000, False),
+    }
+    model, extra = CheckpointModule(Lambda(forward, **layers).cuda().half(), "low"), 0
+    step(256)
+    model.zero_grad()
+    before = torch.cuda.memory_allocated()
+    with only_free(300 * MB):
+        with pytest.raises(BudgetError, match=r"Sequences of about [\d,]+ tokens") as refusal:
+            step(10_000)
+        step(int(re.search(r"about ([\d,]+)", str(refusal.value))[1].replace(",", "")))
+        model.zero_grad()
+        extra = 200 * MB  # while a deferred tensor is alive
+        with pytest.raises(BudgetError):
+            step(4000)
+    del refusal
+    gc.collect()
+    assert torch.cuda.memory_allocated() < before + MB

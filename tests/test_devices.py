@@ -23,7 +23,16 @@ from fastai_ckpt.backends import link, registry
 from fastai_ckpt.backends.accelerator import AcceleratorBackend
 from fastai_ckpt.engine.operators.replayable import barred
 from fastai_ckpt.strategies.memory_aware import BestEffort
-from tests.helpers import Lambda, assert_identical, convnet, loss_of, replaying, seed, train
+from tests.helpers import (
+    Lambda,
+    assert_identical,
+    convnet,
+    loss_of,
+    replaying,
+    run_python,
+    seed,
+    train,
+)
 from tests.learners import image_learner
 
 pytestmark = [
@@ -99,6 +108,42 @@ def test_without_the_wait_for_a_copy_the_step_is_refused(quick_link, monkeypatch
     with pytest.raises(CheckpointError, match="came out differently"):
         train(CheckpointModule(deep(), "min"), step)
     torch.cuda.synchronize()
+
+
+SANITIZED = """
+    import contextlib, pytest, torch
+    from torch.cuda._sanitizer import cuda_sanitizer
+
+    cuda_sanitizer.enable()
+    races, handler = [], cuda_sanitizer.dispatch.event_handler
+    check = handler._handle_kernel_launch
+    handler._handle_kernel_launch = lambda *args: races.extend(check(*args))  # not to raise them
+    from fastai_ckpt.engine import stores
+    from tests.test_devices import CheckpointError, CheckpointModule, deep, link, registry, step
+
+    stores.unobserved = contextlib.nullcontext  # which would hide the copies from the sanitizer
+    vars(registry.backend_named("cuda").link)["seconds_per_byte"] = 1e-15
+
+    def two_steps():
+        model = CheckpointModule(deep(), "min")
+        for _ in range(2):
+            step(model).backward()
+        assert model.plan.tally.offloaded
+
+    two_steps()
+    assert not races
+    for wait in ("_follow_kernels", "_follow_copy"):
+        with pytest.MonkeyPatch.context() as patch, contextlib.suppress(CheckpointError):
+            patch.setattr(link.Link, wait, lambda _: None)
+            two_steps()
+        torch.cuda.synchronize()
+        assert races, wait
+        races.clear()
+"""
+
+
+def test_pytorchs_sanitizer_finds_no_race_unless_a_wait_is_taken_out():
+    run_python(SANITIZED)
 
 
 @pytest.mark.parametrize("after", [0, 14], ids=["in the first step", "later"])

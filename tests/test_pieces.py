@@ -192,3 +192,16 @@ def test_a_budget_may_come_first(given):
     assert GradientCheckpointCallback(given).strategy == MemoryAware(given)
     with pytest.raises(ValueError, match="only one"):
         GradientCheckpointCallback(given, ratio=0.5)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_batch_norm_and_forward_convolutions_are_cut_below_the_old_floor(layout):
+    def make():
+        layers = [
+            (nn.Conv2d(n, 64, 3, padding=1), nn.BatchNorm2d(64), nn.ReLU(True)) for n in (3, 64)
+        ]
+        return nn.Sequential(*layers[0], *layers[1], nn.MaxPool2d(2)).to(memory_format=layout)
+
+    x = torch.randn(16, 3, 32, 32).contiguous(memory_format=layout)
+    assert_trains_alike(make, planned(budget="min"), lambda model: loss_of(model(x)))
+    assert step_peak(planned(budget="min")(make()), x) < 0.6 * step_peak(make(), x)

@@ -27,7 +27,7 @@ class Counters(Meter):
     def __init__(self, device: torch.device) -> None:
         self._device, self._earlier_peak = device, 0
 
-    def _read(self) -> tuple[int, int, int]:
+    def read(self) -> tuple[int, int, int]:
         """The bytes in use, their peak, and the bytes that are reserved."""
         stats: Mapping[str, Any] = torch.accelerator.memory_stats(self._device)
         names = (
@@ -40,15 +40,15 @@ class Counters(Meter):
 
     def current(self) -> int:
         """The bytes in use."""
-        return self._read()[0]
+        return self.read()[0]
 
     def peak(self) -> int:
         """The most that they have been since the last restart."""
-        return self._read()[1]
+        return self.read()[1]
 
     def restart(self) -> tuple[int, int]:
         """The bytes in use, and their peak until now. The batch's peak is not lost."""
-        current, peak, _ = self._read()
+        current, peak, _ = self.read()
         self._earlier_peak = max(self._earlier_peak, peak)
         torch.accelerator.reset_peak_memory_stats(self._device)
         return current, peak
@@ -58,7 +58,7 @@ class Counters(Meter):
         self._earlier_peak = 0
 
     def end(self, stepping: float | None) -> Reading:
-        current, peak, reserved = self._read()
+        current, peak, reserved = self.read()
         return Reading(current, max(peak, self._earlier_peak), reserved)
 
 

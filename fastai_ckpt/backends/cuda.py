@@ -33,7 +33,7 @@ _SWITCHES = """
 class _Counters(Counters):
     """The same figures by a quicker way. `cudaMallocAsync` has these too."""
 
-    def _read(self) -> tuple[int, int, int]:
+    def read(self) -> tuple[int, int, int]:
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
         allocated, reserved = stats["allocated_bytes"]["all"], stats["reserved_bytes"]["all"]
         current = allocated["current"]
@@ -91,8 +91,12 @@ class CudaBackend(AcceleratorBackend):
         return int(fraction * torch.cuda.mem_get_info(self.device)[1])
 
     def free_memory(self) -> int:
-        reach = torch.cuda.mem_get_info(self.device)[0] + torch.cuda.memory_reserved(self.device)
-        return min(reach, self.total_memory()) - self.allocated()
+        (free, total), (allocated, _, reserved) = (
+            torch.cuda.mem_get_info(self.device),
+            self._counters.read(),
+        )
+        allowed = int(torch.cuda.get_per_process_memory_fraction(self.device) * total)
+        return min(free + reserved, allowed) - allocated
 
     def expect_crowding(self, crowded: bool | None) -> None:
         # A lasting tensor that is cut from a large free block pins all of it. Once that has

@@ -8,6 +8,7 @@ __all__ = ["ForwardPass", "Inspector", "roots_of"]
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #ab66f40c
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
@@ -60,7 +61,8 @@ def roots_of(outputs: object) -> list[Tensor]:
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #bf855007
 def _recorder_for(scheduler: Scheduler, tape: Tape, first: bool) -> Recorder:
     keep_all = "" if scheduler.strategy.drops else "the strategy keeps everything"
-    return Recorder(tape, keep_all, first, scheduler.deferral, scheduler.writes)
+    deferral = scheduler.deferral and replace(scheduler.deferral, setbacks=scheduler.setbacks)
+    return Recorder(tape, keep_all, first, deferral, scheduler.writes)
 
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #ab659743
@@ -158,6 +160,7 @@ class ForwardPass:
         _start_hooks(self, self._hooks, self._needed)
 
     def _end(self) -> None:
+        self._hooks.recorder.abandon()  # unless it is over, the pass has raised
         self.cancel(undo=self._refused)
         self.scheduler.peaks.pause()
 

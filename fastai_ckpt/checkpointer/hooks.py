@@ -21,7 +21,7 @@ class Hooks:
     """The recorder of `tape`, its block tracker and its lookout."""
 
     def __init__(self, tape: Tape, recorder: Recorder, tracker: BlockTracker) -> None:
-        self._tape, self._recorder, self._tracker = tape, recorder, tracker
+        self._tape, self.recorder, self._tracker = tape, recorder, tracker
         self._lookout: Lookout | None = None
         self._on_transform: Callable[[], None] | None = None
         self._paused_collector = self.recording = False
@@ -40,7 +40,7 @@ class Hooks:
         if gc.isenabled():  # or another thread has paused it, and will resume it
             self._paused_collector = True
             gc.disable()
-        self._recorder.start()
+        self.recorder.start()
 
     def look_out(self, most: int) -> None:
         """Start recording only once autograd has saved more than `most` bytes."""
@@ -55,7 +55,7 @@ class Hooks:
 
     def stop(self) -> None:
         """Stop everything, but leave the cycle collector paused."""
-        self._recorder.stop()
+        self.recorder.stop()
         self._tracker.stop()
         if self._lookout is not None:
             self._lookout.stop()

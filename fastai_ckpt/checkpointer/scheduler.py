@@ -178,6 +178,7 @@ class Scheduler:
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes = KnownWrites()
         self.deferral: Deferral | None = None  # chosen before the first pass
+        self.setbacks = 0  # plans that deferred in vain
         # For a model that is compiled whole: by kind of step, the compiler's setting and its test.
         self.compiler_shares: dict[Hashable, tuple[PlanKey, float]] = {}
         self._unplanned: deque[Hashable] = deque(maxlen=RECENT)
@@ -243,16 +244,17 @@ class Scheduler:
         drop_all(recording)
         self._wanted.discard(key)
         if (entry := _find(self, key, recording)) is None:
-            schedule, path = (
-                _make(self.strategy, workload, recording, self.warn_once),
-                recording.path,
-            )
+            try:
+                schedule = _make(self.strategy, workload, recording, self.warn_once)
+            finally:
+                self.setbacks += (in_vain := recording.backward.deferred_in_vain)
+            path = recording.path
             if schedule.warning and self.strategy.drops:
                 self.warn_once(schedule.warning)
             if schedule.warning_if_whole and not any(t.grad_fn for t in workload.inputs):
                 check = partial(_warn_if_whole, self.warn_once, schedule.warning_if_whole)
                 recording.backward.on_success.append(partial(check, recording.nodes))
-            if recording.presumed or recording.revoked:  # so its plan serves only once
+            if recording.presumed or recording.revoked or in_vain:  # so its plan serves only once
                 path = dataclasses.replace(path, hash=0)
                 self._wanted.add(key)
             entry = Entry(key, path, schedule)

@@ -112,6 +112,8 @@ def _cross_entropy(below: Any, keys: Any, logits: Tensor, *args: Any) -> Any:
 # %% ../../nbs/source/02_compat/08_observer.ipynb #28cb8ca5
 def _before_swap(below: Any, keys: Any, tensor: Tensor, data: Tensor) -> Any:
     with no_torch_function():
+        if fill := getattr(type(data), "fill_wrapper", None):  # its storage is about to be taken
+            fill(data)
         for at in range(_depth()):
             if listener := getattr(_mode_at(at), "before_swap", None):
                 listener(tensor, data)

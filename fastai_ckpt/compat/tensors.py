@@ -44,6 +44,7 @@ tree_unflatten = private("utils._pytree.tree_unflatten")
 _leaves = private("utils._pytree.tree_iter")  # `tree_flatten` holds its leaves in a cycle
 _use_count, _is_zero = private("_C._storage_Use_Count"), private("Tensor._is_zerotensor")
 _has_storage = private("_C._has_storage")
+_refuse_pointer = private("_C._set_throw_on_mutable_data_ptr")
 for _attribute in ("_version", "_base", "_python_dispatch"):
     private(f"Tensor.{_attribute}")
 _STRIDED, _SEQUENCES = torch.strided, (list, tuple)
@@ -105,7 +106,9 @@ def version(tensor: Tensor) -> int:
 def make_wrapper(kind: type, layout: tuple[Any, ...], device: torch.device) -> Any:
     """A tensor of a subclass that has a dtype, an offset, a size and strides, but no memory."""
     dtype, offset, size, stride = layout
-    return Tensor._make_wrapper_subclass(kind, size, stride, offset, dtype=dtype, device=device)
+    wrapper = Tensor._make_wrapper_subclass(kind, size, stride, offset, dtype=dtype, device=device)
+    _refuse_pointer(wrapper)  # or compiled code that asked for it would read from address zero
+    return wrapper
 
 
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #18b5189b
@@ -204,4 +207,6 @@ def bytes_of(tensors: Iterable[Tensor]) -> int:
     """The bytes of dense `tensors`, counting each piece of memory once."""
     with no_torch_function():
         dense = [t for t in map(local_part, tensors) if not is_lazy(t) and t.layout is _STRIDED]
-        return sum({(Tensor.data_ptr(t) or id(t), t.nbytes): t.nbytes for t in dense}.values())
+        places = [0 if t._python_dispatch else t.data_ptr() for t in dense]  # type: ignore[attr-defined]
+        pairs = zip(places, dense, strict=True)
+        return sum({(place or id(t), t.nbytes): t.nbytes for place, t in pairs}.values())

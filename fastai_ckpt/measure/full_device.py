@@ -92,6 +92,8 @@ def explained(workload: Workload, work: Callable[[], _T], has_budget: bool = Fal
         if not (isinstance(caught, BudgetError) or workload.backend.is_out_of_memory(caught)):
             raise
         _let_go(error := caught)
+    for link in filter(None, [backend.link for backend in workload.backends]):
+        link.finish()
     for weight in fresh if isinstance(error, BudgetError) or not has_budget else ():
         weight.grad = None
     if isinstance(error, BudgetError):

@@ -37,11 +37,11 @@ from ..compat.dispatch import observed
 from ..compat.tensors import bytes_of, is_freed, is_weight, tensors_in
 from ..engine.layouts import Layout, layout_of
 from ..engine.pieces.convolution import BACKWARD
-from ..engine.pieces.deferred import HOOK, Deferred, Memory
+from ..engine.pieces.deferred import HOOK, Deferred, Memory, with_deferred_zeros
 from ..engine.pieces.donation import ELEMENTWISE, elementwise_in_place
 from ..engine.pieces.rows import Content
 from ..engine.record.recording import Recording
-from ..engine.replay.saves import Save, standing_in, unpack
+from ..engine.replay.saves import Save, Substituting, standing_in, unpack
 from ..engine.values import Blank
 from ..planning.cost_model import Moment, Split
 from ..planning.progress import Progress
@@ -116,6 +116,23 @@ def _plain_bytes(given: int, outlined: list[Save], made: Gradients, saves: list[
     return given + saved + results - sum(value.nbytes for value in sources)
 
 
+# %% ../../nbs/source/07_measure/03_rehearsal.ipynb #60be0201
+def _call(
+    node: Node, given: Gradients, bench: Bench, moment: Moment, deferring: bool
+) -> Gradients | None:
+    """Call `node` as the real backward pass will. Note if it needs deferred logits whole."""
+    memories = [each.memory for each in tensors_in(given) if isinstance(each, Deferred)]
+    waiting = [memory for memory in memories if memory.formula and memory.formula.exact]
+    mode = Substituting(with_deferred_zeros)
+    try:
+        if deferring and node.name() == "GatherBackward0":
+            mode.start()
+        return call_node(node, given, bench.backend)
+    finally:
+        mode.stop()
+        moment.undoes_deferral = any(memory.formula is None for memory in waiting)
+
+
 # %% ../../nbs/source/07_measure/03_rehearsal.ipynb #cb0fcc40
 class _Rehearsal:
     """Measures the nodes of one backward pass, which have to come in their order."""
@@ -158,15 +175,13 @@ class _Rehearsal:
         moment.rehearsed = is_builtin(node) and all(hook in (None, unpack) for _, hook in packed)
         gradient_bytes = bytes_of(tensors_in(gradients.get((node, 0))))
         deferred_bytes = gradient_bytes * isinstance(gradients.get((node, 0)), Deferred)
-        if outlined and gradient_bytes and node.name() == "GatherBackward0":
-            gradients[node, 0] = Deferred.around(gradients[node, 0])  # so its zeros are deferred
         stand_ins = {save: _stand_in(save) for save in ours if moment.rehearsed}
         deferring = observed() if outlined or Memory.unsettled else nullcontext()
         with standing_in(stand_ins) as asked, deferring:
             if moment.rehearsed and gradient_bytes and not (deferred_bytes or outlined):
                 self._prepare(node, moment, saves)
                 asked.clear()  # those reads were ours, not the kernel's
-            advance = functools.partial(self._advance, node, moment)
+            advance = functools.partial(self._advance, node, moment, bool(outlined))
             moment.seconds, moment.burst = self._bench.cost_of(advance)
         if deferred_bytes or outlined:
             made = list(map(gradients.get, node.next_functions))
@@ -201,9 +216,11 @@ class _Rehearsal:
             if moment.donor is not None:
                 moment.try_pieces = lambda _: Split(moment.burst, nbytes, 0, elementwise_in_place)
 
-    def _advance(self, node: Node, moment: Moment) -> None:
+    def _advance(self, node: Node, moment: Moment, deferring: bool) -> None:
         gradients = self._flight.take(node)
-        results = call_node(node, gradients, self._bench.backend) if moment.rehearsed else None
+        results = (
+            _call(node, gradients, self._bench, moment, deferring) if moment.rehearsed else None
+        )
         if results is None:
             results = list(map(zeros_for, node.next_functions))
         del gradients

@@ -279,4 +279,5 @@ def costs_of(recording: Recording, backend: Backend, progress: Progress | None) 
     _add_forward(costs, recording, probed)
     _add_backward(costs, recording, nodes)
     _add_lifetimes(costs, recording)
+    recording.backward.deferred_in_vain |= any(node.moment.undoes_deferral for node in nodes)
     return costs

@@ -94,6 +94,7 @@ class Moment:
     tried: bool = False  # the first step runs its kernel a second time
     rehearsed: bool = True  # on stand-ins for its activations
     deferred: int = 0  # what plain training holds in place of deferred tensors, less their sources
+    undoes_deferral: bool = False  # its node needs a deferred gradient whole
     guessed: int = 0  # the part of `burst` that could not be measured
     # In pieces
     node: int = 0  # its number, counted from the first of the pass

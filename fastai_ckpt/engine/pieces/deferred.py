@@ -16,26 +16,29 @@ __all__ = [
     "formula_of",
     "made_ordinary",
     "run",
+    "run_whole",
     "settle_at",
+    "with_deferred_zeros",
 ]
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #480ed5ed
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from fastai_ckpt.compat.dispatch import (
     below_autograd,
     guards,
     no_torch_function,
     plain_torch_function,
+    unobserved,
 )
 from fastai_ckpt.compat.tensors import (
     alias,
@@ -48,7 +51,7 @@ from fastai_ckpt.compat.tensors import (
 
 from ...backends.instruments import counting
 from ...backends.registry import is_plain
-from ..layouts import Layout, layout_of
+from ..layouts import Layout, layout_of, on_storage
 from ..operators.facts import Args, Kwargs, aten, describe
 from .row_rules import NotByRowsError, apply_rule
 from .rows import Content, Formula, Source, Take, in_pieces, row_numbers
@@ -65,7 +68,18 @@ _IN_PLACE = {
 }
 
 
-# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #47374f49
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #0597c932
+@contextmanager
+def _outside_inference() -> Iterator[None]:
+    """What stands for a tensor of the graph must not be an inference tensor."""
+    if not torch.is_inference_mode_enabled():
+        yield
+        return
+    with torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #7e852b78
 class Memory:
     """What a deferred tensor and its views share: a `formula`, or once that has run, a `matrix`."""
 
@@ -74,6 +88,8 @@ class Memory:
     def __init__(self, content: Formula | Tensor) -> None:
         self.formula = content if isinstance(content, Formula) else None
         self.matrix = content if isinstance(content, Tensor) else None
+        self.sealed = False  # its pass is over, so nobody would guard a new formula's sources
+        self.on_whole: Callable[[Formula], None] | None = None
         if self.formula is not None:
             self.unsettled[id(self)] = self
 
@@ -85,7 +101,9 @@ class Memory:
         """The matrix, which `evaluate` makes unless it has been made."""
         if self.matrix is None:
             assert self.formula is not None
-            with below_autograd(), no_torch_function(), torch.inference_mode(False):
+            if self.on_whole is not None:
+                self.on_whole(self.formula)
+            with _outside_inference(), below_autograd(), no_torch_function():
                 self.matrix, self.formula = evaluate(self.formula), None
             del self.unsettled[id(self)]
             for meter in counting.meters:
@@ -93,28 +111,30 @@ class Memory:
         return self.matrix
 
 
-# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #08e418f1
-def _whole_first(name: str) -> Callable[..., Any]:
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #33ccf29d
+def _whole_first(name: str, on_itself: bool = False) -> Callable[..., Any]:
     """A method that reaches for the memory of a tensor without calling an operator."""
 
     def method(self: "Deferred", *args: Any, **kwargs: Any) -> Any:
-        self.memory.whole()
-        return getattr(self.view_as(self), name)(*args, **kwargs)
+        self.fill_wrapper()
+        return getattr(Tensor, name)(self if on_itself else self.view_as(self), *args, **kwargs)
 
     return method
 
 
-# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #16a6232e
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #c458f834
 class Deferred(Tensor):
     """A tensor that reads `memory` with some layout."""
 
-    __slots__ = ("memory",)  # fastai copies the `__dict__` of an argument to each result
+    __slots__ = ("_ordinary", "memory")  # fastai copies an argument's `__dict__` to each result
     memory: Memory
+    _ordinary: Tensor | None
     __torch_function__ = plain_torch_function
 
     @staticmethod
     def __new__(cls: Any, memory: Memory, layout: Layout, device: torch.device) -> "Deferred":
-        (self := make_wrapper(cls, layout, device)).memory = memory
+        self = make_wrapper(cls, layout, device)
+        self.memory, self._ordinary = memory, None
         return self  # type: ignore[no-any-return]
 
     @classmethod
@@ -126,10 +146,30 @@ class Deferred(Tensor):
     @classmethod
     def around(cls, tensor: Tensor) -> "Deferred":
         """One whose memory is that of `tensor` from the start."""
-        return cls(Memory(tensor), layout_of(tensor), tensor.device)
+        (self := cls(Memory(tensor), layout_of(tensor), tensor.device))._ordinary = tensor
+        return self
 
+    def ordinary(self, evaluate: Evaluate = in_pieces) -> Tensor:
+        """An ordinary tensor on its memory, outside autograd's graph."""
+        if self._ordinary is None or layout_of(self._ordinary) != layout_of(self):
+            storage = self.memory.whole(evaluate).untyped_storage()
+            with _outside_inference():
+                self._ordinary = on_storage(storage, layout_of(self))
+        return self._ordinary
+
+    def fill_wrapper(self) -> None:
+        """Make its memory its own storage too, for code that goes round the dispatcher."""
+        if type(ordinary := self.whole) is Tensor:
+            with unobserved(), _outside_inference(), below_autograd():
+                Tensor.data.__set__(self, ordinary)  # type: ignore[attr-defined]
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return run(func, args, kwargs or {})
+
+    # `torch.compile` asks for these. A compiled function runs as it would on the whole.
     def __tensor_flatten__(self) -> tuple[list[str], None]:
-        """`torch.compile` asks for this. A compiled function runs as it would on the whole."""
+        self.fill_wrapper()
         return ["whole"], None
 
     @classmethod
@@ -138,27 +178,28 @@ class Deferred(Tensor):
 
     @property
     def whole(self) -> Tensor:
-        """As `ordinary`."""
-        return self.ordinary()
+        """As `ordinary`, out of the compiler's sight."""
+        if self._ordinary is not None and self.memory.matrix is self._ordinary:
+            return self._ordinary
+        with unobserved():
+            return self.ordinary()
 
-    def ordinary(self, evaluate: Evaluate = in_pieces) -> Tensor:
-        """An ordinary tensor on its memory, outside autograd's graph."""
-        matrix = self.memory.whole(evaluate)
-        with below_autograd():
-            return matrix.as_strided(self.shape, self.stride(), self.storage_offset())
+    def _set_data(self, data: Tensor) -> None:
+        self._ordinary = data = made_ordinary(data.detach())
+        self.memory = Memory(data)
+        self.fill_wrapper()
 
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return run(func, args, kwargs or {})
+    data = property(Tensor.data.__get__, _set_data)  # type: ignore[assignment,attr-defined]
 
     def as_subclass(self, kind: Any) -> Any:
         """fastai casts every tensor to its own types, which can't be deferred."""
         return self if self.memory.formula else self.view_as(self).as_subclass(kind)
 
-    numpy, tolist, data_ptr = map(_whole_first, ["numpy", "tolist", "data_ptr"])
-    untyped_storage, __dlpack__ = map(_whole_first, ["untyped_storage", "__dlpack__"])
+    numpy, tolist, __dlpack__ = map(_whole_first, ["numpy", "tolist", "__dlpack__"])
     __deepcopy__, __reduce_ex__ = map(_whole_first, ["__deepcopy__", "__reduce_ex__"])
     __repr__ = _whole_first("__repr__")  # type: ignore[assignment]
+    data_ptr = _whole_first("data_ptr", on_itself=True)
+    untyped_storage = _whole_first("untyped_storage", on_itself=True)
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #ca034bab
@@ -195,7 +236,7 @@ def _hook(node: Any, hook: Callable[[Gradients], Gradients]) -> None:
 def _defer_column(gradients: Gradients) -> Gradients:
     (gradient, *rest), is_column = gradients, False
     if type(gradient) is Tensor and not gradient.requires_grad:
-        is_column = has_storage(gradient) and gradient.stride(-1) == 0
+        is_column = has_storage(gradient) and gradient.stride(-1) == 0 and gradient.numel() > 0
     if gradient is None or not is_column:
         return gradients
     return Deferred.of(formula_of(gradient), gradient.shape), *rest
@@ -217,7 +258,8 @@ def _view(func: Any, args: Args, kwargs: Kwargs) -> Any:
     views = func(like, *args[1:], **kwargs)
     if any(view.dtype is not like.dtype for view in tensors_in(views)):
         raise NotByRowsError
-    made = [Deferred(tensor.memory, layout_of(view), tensor.device) for view in tensors_in(views)]
+    with nullcontext() if tensor.is_inference() else _outside_inference():
+        made = [Deferred(tensor.memory, layout_of(v), tensor.device) for v in tensors_in(views)]
     return made[0] if isinstance(views, Tensor) else made
 
 
@@ -228,9 +270,10 @@ def defer(func: Any, args: Args, kwargs: Kwargs, widening: bool = False) -> Any:
     waits = isinstance(first, Deferred) and first.memory.formula is not None
     if operator.is_view and not operator.reshapes and waits:
         return _view(func, args, kwargs)
-    if operator.name == "new_zeros" and len(args[1]) > 1:  # the start of `gather`'s gradient
-        zero = torch.zeros(1, dtype=kwargs.get("dtype") or first.dtype, device=first.device)
-        return Deferred.of(Source.of(zero.expand(math.prod(args[1][:-1]), args[1][-1])), args[1])
+    if operator.name.startswith("new_"):  # which reads only its type and its device
+        return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
+    if any(isinstance(t, Deferred) and t.memory.sealed for t in tensors):
+        raise NotByRowsError
     if func in _IN_PLACE and waits and first.is_contiguous():
         formula = apply_rule(_IN_PLACE[func], args, kwargs, formula_of, widening)
         if (
@@ -273,21 +316,37 @@ def made_ordinary(items: Any, evaluate: Evaluate = in_pieces, lasting: bool = Tr
     return items.ordinary(evaluate)
 
 
-# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #561af995
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #4e62ebb3
+def run_whole(
+    call: Callable[..., Any], func: Any, args: Args, kwargs: Kwargs, evaluate: Evaluate
+) -> Any:
+    """Have `call` run `func` on ordinary tensors."""
+    operator = describe(func)
+    if operator.reshapes and isinstance(args[0], Deferred):  # so it is the wrapper that changes
+        args[0].ordinary(evaluate)
+        args[0].fill_wrapper()
+        with unobserved():
+            return func(*args, **kwargs)
+    return call(*made_ordinary((args, kwargs), evaluate, bool(operator.writes or operator.is_view)))
+
+
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #4fe21d90
 def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Defer a call if that can be done, and otherwise run it on whole tensors."""
-    operator = describe(func)
-    unsettled = any(isinstance(t, Deferred) and t.memory.formula for t in tensors_in(args))
     with below_autograd(), no_torch_function():
-        try:
-            if unsettled or operator.name == "new_zeros":
+        if any(isinstance(t, Deferred) and t.memory.formula for t in tensors_in(args)):
+            with suppress(NotByRowsError):
                 return defer(func, args, kwargs)
-        except NotByRowsError:
-            pass
-        args, kwargs = made_ordinary(
-            (args, kwargs), lasting=bool(operator.writes or operator.is_view)
-        )
-        return func(*args, **kwargs)
+        return run_whole(lambda args, kwargs: func(*args, **kwargs), func, args, kwargs, in_pieces)
+
+
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #a09e9c36
+def with_deferred_zeros(func: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Run an operator of `gather`'s backward pass, which scatters into zeros."""
+    if func is not aten.new_zeros.default or len(shape := args[1]) < 2:
+        return run(func, args, kwargs)
+    zeros = func(args[0], [1], **kwargs).expand(math.prod(shape[:-1]), shape[-1])
+    return Deferred.of(Source.of(zeros), shape)
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #5f2f0b94
@@ -331,10 +390,17 @@ def _settled(gradient: Tensor | None) -> Tensor | None:
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #3517ff84
 def settle_at(tensor: Tensor) -> None:
-    """Only PyTorch's formulas can take a deferred gradient, so settle it where `tensor` began."""
-    owner = base_of(tensor) if base_of(tensor).requires_grad else tensor
-    node = owner.grad_fn or get_gradient_edge(owner).node
-    _hook(node, lambda gradients: tuple(map(_settled, gradients)))
+    """Only PyTorch's formulas can take a deferred gradient, so settle it where `tensor` began.
+
+    A leaf has no such place, so its own hook does that.
+    """
+    if tensor.grad_fn is None:
+        handles = [
+            tensor.register_hook(lambda gradient: (handles[0].remove(), _settled(gradient))[1])
+        ]
+        return
+    owner = base_of(tensor) if base_of(tensor).grad_fn else tensor
+    _hook(owner.grad_fn, lambda gradients: tuple(map(_settled, gradients)))
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #4ecdaa5b

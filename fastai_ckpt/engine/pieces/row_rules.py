@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...backends.registry import backend_for
+from ...compat.tensors import tensors_in
 from ..operators.facts import Args, Kwargs, aten
 from .rows import Call, Formula, Source, Take, in_pieces
 
@@ -55,6 +56,12 @@ def call_of(func: Callable[..., Tensor], args: list[Any], is_product: bool = Fal
     return Call(count, row.numel(), row.dtype, row.device, func, tuple(args), is_product)
 
 
+# %% ../../../nbs/source/04_engine/4_pieces/03_row_rules.ipynb #ce27cd98
+def _copied(tensor: Tensor) -> Source:
+    """A small operand, which its owner is free to change before the formula runs."""
+    return Source.of(tensor.detach().clone(), shared=True)
+
+
 # %% ../../../nbs/source/04_engine/4_pieces/03_row_rules.ipynb #2d7b8ddf
 def _operands(args: Args, by_rows: ByRows) -> list[Any]:
     """`args` with formulas for tensors. All have the rows of the largest, or are broadcast."""
@@ -62,7 +69,7 @@ def _operands(args: Args, by_rows: ByRows) -> list[Any]:
 
     def operand(arg: Tensor) -> Formula:
         if arg.dim() < 2 or (arg.shape[:-1].numel() == 1 and arg.shape != shape):
-            return Source.of(arg.reshape(-1) if arg.dim() > 1 else arg, shared=True)
+            return _copied(arg.reshape(-1) if arg.dim() > 1 else arg)
         _require(arg.shape[:-1] == shape[:-1])
         return by_rows(arg)
 
@@ -74,6 +81,7 @@ def _along_rows(func: Any, args: Args, kwargs: Kwargs, at: int, by_rows: ByRows)
     """A call whose argument number `at` is the dimension that it works along."""
     dims = args[at] if len(args) > at else None
     _require(dims in (-1, args[0].dim() - 1, [-1], [args[0].dim() - 1]))
+    _require(len({tensor.shape[:-1] for tensor in tensors_in(args)}) == 1)
     operands = _operands(args, by_rows)
     operands[at] = [-1] if isinstance(dims, list) else -1
     call = functools.partial(func, **kwargs)
@@ -159,7 +167,7 @@ def _product(func: Any, args: Args, kwargs: Kwargs, by_rows: ByRows, widening: b
         return _add_up(formulas, lambda one, other: one.t().mm(other))
     _require(widening or not by_rows(left).exact)
     operands = [
-        *[Source.of(b, shared=True) for b in bias],
+        *map(_copied, bias),
         by_rows(left),
         Source.of(right, shared=True),
     ]

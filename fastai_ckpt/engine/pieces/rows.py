@@ -72,7 +72,8 @@ class Formula:
         """The first row of each piece, and the one after its last."""
         widest = max(self.width, *[each.width for each in self.sources() if not each.shared], 1)
         most = min(self.count // _PIECES, _MOST_ELEMENTS // widest)
-        starts = range(0, self.count, max(most // ALIGNMENT, 1) * ALIGNMENT)
+        # No piece has just one row, whose sum a CPU would share out among its threads.
+        starts = range(0, max(self.count - 1, 1), max(most // ALIGNMENT, 1) * ALIGNMENT)
         return list(itertools.pairwise([*starts, self.count]))
 
 

@@ -25,6 +25,7 @@ from fastai_ckpt.engine.pieces.deferred import (
     before_sum,
     defer,
     made_ordinary,
+    run_whole,
     settle_at,
 )
 
@@ -32,9 +33,10 @@ from ...backends.registry import backend_for, is_plain
 from ...compat.autograd import active_pack_hook, outside_custom_function
 from ...compat.tensors import base_of, is_weight, tensors_in
 from ..layouts import copy_of
-from ..operators.facts import Args, Kwargs, Operator, describe
+from ..operators.facts import Args, Kwargs, Operator, aten, describe
 from ..pieces.row_rules import NotByRowsError
-from ..pieces.rows import Content, Formula, in_pieces
+from ..pieces.rows import Call, Content, Formula, in_pieces
+from ..replay.pending import Backward
 from .tape import Tape
 
 # %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #8366d098
@@ -49,6 +51,10 @@ class Deferral:
     widths: frozenset[int] = frozenset()
     head_bytes: float = math.inf  # for a product that makes logits
     chain_bytes: float = math.inf  # for any other that widens its rows
+
+    # A tensor that is made whole after all takes more than in plain training. With each plan that
+    # finds so, formulas start later: at a cast, then at a log-softmax, and then not at all.
+    setbacks: int = 0
 
     def is_logits(self, tensor: Tensor) -> bool:
         """Whether `tensor` is large, and has the width of logits."""
@@ -130,6 +136,31 @@ def _has_small_result(operator: Operator, args: Args, formulas: list[Formula]) -
     return operator.name in ("argmax", "nll_loss_forward", "sum")
 
 
+# %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #bb71fd26
+def _is_one_row(tensor: Tensor) -> bool:
+    return tensor.shape[:-1].numel() == 1
+
+
+# %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #0fdabec8
+def _holds_too_much(operands: list[Tensor], formulas: list[Formula]) -> bool:
+    """Whether its sources would take more than the float32 tensor that a formula stands for."""
+    tensors = [*operands, *[source.tensor for each in formulas for source in each.sources()]]
+    large = {
+        id(t.untyped_storage()): t.itemsize
+        for t in tensors
+        if not _is_one_row(t) and t.shape[-1] > 1
+    }
+    return len(large) > 1 and sum(large.values()) > 4
+
+
+# %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #30f9be85
+def _note_whole(backward: "weakref.ref[Backward]", formula: Formula) -> None:
+    """A metric's copy is soon gone, and a product by rows saves memory whatever comes of it."""
+    learning = torch.is_grad_enabled() or not outside_custom_function()
+    if learning and formula.exact and (own := backward()) is not None:
+        own.deferred_in_vain = True
+
+
 # %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #bb16a8ad
 class _Sources:
     """The sources of the formulas that one forward pass has made."""
@@ -142,6 +173,7 @@ class _Sources:
     def note(self, memory: Memory, operands: list[Tensor]) -> None:
         """A call has given `memory` its formula, which may read some ordinary `operands`."""
         self._made.add(memory)
+        memory.on_whole = functools.partial(_note_whole, weakref.ref(self._tape.backward))
         owners = {id(each.untyped_storage()): base_of(each) for each in operands}
         for content in memory.contents():
             if content not in self._owners:
@@ -159,9 +191,14 @@ class _Sources:
             if content.tensor.untyped_storage() is tensor.untyped_storage():
                 content.tensor, content.fingerprint = copy_of(content.tensor), None
 
+    def abandon(self) -> None:
+        """The pass has failed, perhaps for want of memory. Only its traceback holds its tensors."""
+        self._made.clear()
+
     def finish(self) -> None:
         """Work out what the caller still holds, unless nobody can write to its sources any more."""
         for memory in list(self._made):
+            memory.sealed, memory.on_whole = True, None
             if not all(map(self._is_private, memory.contents())):
                 memory.whole()
 
@@ -182,7 +219,7 @@ class Deferrer:
 
     def would_defer(self, tensor: Tensor) -> bool:
         """Whether a copy of `tensor` would be deferred."""
-        return self._deferral.is_logits(tensor) and self._may_defer(tensor)
+        return self.begins(describe(aten.clone.default), (tensor,))
 
     def begins(self, operator: Operator, args: Args) -> bool:
         """Whether this call, on ordinary tensors, is the first of a formula."""
@@ -190,8 +227,10 @@ class Deferrer:
             return self._deferral.defers_product(*args[-2:]) and self._may_defer(args[-2], True)
         if name in _FIRST_STEPS:
             wanted = isinstance(args[0], Tensor) and self._deferral.is_logits(args[0])
+            wanted &= self._deferral.setbacks <= (name == "_to_copy")
         else:
             wanted = name == "_log_softmax" and args[0].nbytes >= deferred.LEAST_BYTES
+            wanted &= self._deferral.setbacks <= 2
         return wanted and self._may_defer(args[0])
 
     def _may_defer(self, tensor: Tensor, is_small: bool = False) -> bool:
@@ -211,28 +250,40 @@ class Deferrer:
         formulas = [memory.formula for memory in memories if memory.formula]
         product = operator.name in ("mm", "addmm") and self._deferral.defers_product(*args[-2:])
         for tensor in plain if torch.is_grad_enabled() and not operator.heavy else ():
-            if tensor.requires_grad:
+            if tensor.requires_grad and not _is_one_row(tensor):
                 settle_at(tensor)
         if formulas and not product and _has_small_result(operator, args, formulas):
             return _record_by_rows(observe, self._tape, func, args, kwargs)
-        if formulas or product or not memories:
+        if (formulas or product or not memories) and self._can_wait(operator, plain, formulas):
             with contextlib.suppress(NotByRowsError):
                 result = defer(func, args, kwargs, widening=product)
                 if isinstance(result, Deferred) and not operator.is_view:
                     self.sources.note(result.memory, plain)
                 return result
-        lasting = bool(operator.writes or operator.is_view)
-        return observe(operator, *made_ordinary((args, kwargs), self._evaluate, lasting), False)
+        call = functools.partial(observe, operator, plain=False)
+        return run_whole(call, func, args, kwargs, self._evaluate)
+
+    def _can_wait(
+        self, operator: Operator, operands: list[Tensor], formulas: list[Formula]
+    ) -> bool:
+        """Whether a formula may read `operands` later: each is an activation, or will be copied."""
+        exact = all(formula.exact for formula in formulas)
+        if exact and formulas and _holds_too_much(operands, formulas):
+            return False
+        return operator.heavy or all(
+            self._may_defer(tensor) or (_is_one_row(tensor) and not tensor.requires_grad)
+            for tensor in operands
+        )
 
     def _evaluate(self, formula: Formula) -> Tensor:
         """All of `formula`. If gradients will flow, by recorded ops, so that it can be dropped."""
-        if not (torch.is_grad_enabled() and formula.exact):
+        if not torch.is_grad_enabled():
             return in_pieces(formula)
         try:
             self._evaluating = True
             self._recorder.resume()
             whole = formula.rows(0, formula.count)
-            return whole.clone() if whole.storage_offset() else whole
+            return whole if isinstance(formula, Call) else whole.clone()
         finally:
             self._recorder.suspend()
             self._evaluating = False

@@ -160,7 +160,7 @@ class Recorder(Observer):
         self._results = Results(tape, self._unseen)
         self._functions = Functions(tape, self._recipes, self._results, self._unseen)
         self._deferrer = Deferrer(tape, deferral or Deferral(), self, self._saver.pack)
-        self._defers = deferral is not None
+        self._defers, self.abandon = deferral is not None, self._deferrer.sources.abandon
         self.would_defer = self._deferrer.would_defer if self._defers else None
 
     def start(self) -> None:

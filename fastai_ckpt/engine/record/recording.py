@@ -26,7 +26,7 @@ from fastai_ckpt.engine.schedule import (
 
 from ...backends.autocast import Autocast
 from ...compat.autograd import next_sequence_nr
-from ...compat.tensors import alias, is_freed, is_shared, version
+from ...compat.tensors import alias, bytes_of, is_freed, is_shared, version
 from ..fingerprints import fingerprint
 from ..guard.room import plan_fits
 from ..layouts import on_storage
@@ -137,6 +137,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
         # What is rebuilt from it is checked. Another library's operator is to be named, though.
         if value not in saved and not (value.recipe and value.recipe.operator.foreign):
             value.fingerprint = None
+    originals = tape.undo_log.originals.values() if tape.undo_log and not tape.path else ()
     return Recording(
         path,
         cursor.presumed,
@@ -152,7 +153,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
         casts,
         storages.freed,
         range(tape.first_node, next_sequence_nr()),
-        tape.undo_log.nbytes if tape.undo_log and not tape.path else 0,
+        bytes_of(original for _, original in originals),
         tape.backward,
     )
 

@@ -6,76 +6,39 @@
 __all__ = ["UndoLog"]
 
 # %% ../../../nbs/source/04_engine/5_record/02_undo.ipynb #fca30952
-from collections import defaultdict
-
-import torch
 from torch import Tensor, nn
 
 from ...backends.base import Backend
-from ...compat.dispatch import no_autocast, no_torch_function, unobserved
+from ...compat.dispatch import unobserved
 from ...compat.modules import buffer_tables
-from ...compat.tensors import bytes_of
 from ..layouts import copy_of
 from ..operators.randomness import RandomState
-from .storages import SMALL
 
 
-# %% ../../../nbs/source/04_engine/5_record/02_undo.ipynb #9af78989
-def _join_small(buffers: list[Tensor | None]) -> list[tuple[list[Tensor], Tensor]]:
-    """Groups of buffers such as running statistics, each with a copy that took one kernel."""
-    groups = defaultdict(list)
-    for buffer in buffers:
-        if type(buffer) is Tensor and buffer.ndim < 2 and buffer.layout is torch.strided:
-            whole = buffer.nbytes == buffer.untyped_storage().nbytes()
-            if whole and buffer.nbytes <= SMALL and not buffer.is_quantized:
-                groups[buffer.ndim, buffer.dtype, buffer.device].append(buffer)
-    with unobserved(), no_autocast(), torch.no_grad():
-        return [
-            (each, (torch.cat if key[0] else torch.stack)(each)) for key, each in groups.items()
-        ]
-
-
-# %% ../../../nbs/source/04_engine/5_record/02_undo.ipynb #e0529343
+# %% ../../../nbs/source/04_engine/5_record/02_undo.ipynb #deb043cd
 class UndoLog:
     """The state of `modules`, and of all else that a forward pass changes, before it does."""
 
     def __init__(self, modules: list[nn.Module], backend: Backend) -> None:
         self.random_states = [RandomState(backend.generator())]
-        self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor, and a copy of it
+        self.originals: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor, and a copy of it
         self._buffers = [(table, dict(table)) for table in buffer_tables(modules)]
-        self._joined = _join_small([b for _, table in self._buffers for b in table.values()])
-        self._covered = {id(b.untyped_storage()) for group, _ in self._joined for b in group}
-
-    @property
-    def nbytes(self) -> int:
-        """The size of its copies."""
-        return bytes_of(copy for _, copy in (*self._originals.values(), *self._joined))
 
     def before_write(self, tensor: Tensor) -> None:
         """Copy the storage of `tensor`, unless that has been done."""
-        if (key := id(tensor.untyped_storage())) not in self._covered:
-            self._covered.add(key)
-            self._originals[key] = tensor, copy_of(tensor)
-
-    def _pairs(self) -> list[tuple[Tensor, Tensor]]:
-        """Each tensor, with a copy of what it was."""
-        pairs = list(self._originals.values())
-        for group, joined in self._joined:
-            parts = joined.split([buffer.numel() for buffer in group])
-            pairs += [(b, part.view_as(b).clone()) for b, part in zip(group, parts, strict=True)]
-        return pairs
+        if (key := id(tensor.untyped_storage())) not in self.originals:
+            self.originals[key] = tensor, copy_of(tensor)
 
     def is_unchanged(self, tensor: Tensor) -> bool:
         """Whether `tensor` is known to be as it was before the forward pass."""
+        _, original = self.originals.get(id(tensor.untyped_storage()), (None, None))
         with unobserved():
-            storage = tensor.untyped_storage()
-            copies = [copy for own, copy in self._pairs() if own.untyped_storage() is storage]
-            return bool(copies) and copies[0].cpu().equal(tensor.cpu())
+            return original is not None and original.cpu().equal(tensor.cpu())
 
     def undo(self) -> None:
         """Put everything back."""
-        with unobserved(), no_torch_function():
-            for tensor, original in self._pairs():
+        with unobserved():
+            for tensor, original in self.originals.values():
                 tensor.untyped_storage().copy_(original.untyped_storage())
         for state in reversed(self.random_states):
             state.restore()
