@@ -178,7 +178,7 @@ class Scheduler:
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes = KnownWrites()
         self.deferral: Deferral | None = None  # chosen before the first pass
-        self.setbacks = 0  # plans that deferred in vain
+        self.first_stage = 0  # of deferral; it rises with each plan that deferred in vain
         # For a model that is compiled whole: by kind of step, the compiler's setting and its test.
         self.compiler_shares: dict[Hashable, tuple[PlanKey, float]] = {}
         self._unplanned: deque[Hashable] = deque(maxlen=RECENT)
@@ -247,7 +247,8 @@ class Scheduler:
             try:
                 schedule = _make(self.strategy, workload, recording, self.warn_once)
             finally:
-                self.setbacks += (in_vain := recording.backward.deferred_in_vain)
+                if in_vain := recording.backward.deferred_in_vain:
+                    self.first_stage = recording.backward.deferred_from + 1
             path = recording.path
             if schedule.warning and self.strategy.drops:
                 self.warn_once(schedule.warning)

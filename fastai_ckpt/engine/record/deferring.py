@@ -40,7 +40,8 @@ from ..replay.pending import Backward
 from .tape import Tape
 
 # %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #8366d098
-_FIRST_STEPS = {"_to_copy", "clone", "div", "mul", "tanh"}  # on the way from a head to its loss
+# The operators that may start a formula, by how far they are on the way from a head to its loss.
+_STAGES = {"clone": 0, "div": 0, "mul": 0, "tanh": 0, "_to_copy": 1, "_log_softmax": 2}
 
 
 # %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #54a8fb1e
@@ -54,7 +55,7 @@ class Deferral:
 
     # A tensor that is made whole after all takes more than in plain training. With each plan that
     # finds so, formulas start later: at a cast, then at a log-softmax, and then not at all.
-    setbacks: int = 0
+    first_stage: int = 0
 
     def is_logits(self, tensor: Tensor) -> bool:
         """Whether `tensor` is large, and has the width of logits."""
@@ -225,13 +226,19 @@ class Deferrer:
         """Whether this call, on ordinary tensors, is the first of a formula."""
         if (name := operator.name) in ("mm", "addmm"):
             return self._deferral.defers_product(*args[-2:]) and self._may_defer(args[-2], True)
-        if name in _FIRST_STEPS:
+        if name not in _STAGES:
+            return False
+        if name != "_log_softmax":
             wanted = isinstance(args[0], Tensor) and self._deferral.is_logits(args[0])
-            wanted &= self._deferral.setbacks <= (name == "_to_copy")
         else:
-            wanted = name == "_log_softmax" and args[0].nbytes >= deferred.LEAST_BYTES
-            wanted &= self._deferral.setbacks <= 2
-        return wanted and self._may_defer(args[0])
+            wanted = args[0].nbytes >= deferred.LEAST_BYTES
+        if not (
+            wanted and self._deferral.first_stage <= _STAGES[name] and self._may_defer(args[0])
+        ):
+            return False
+        backward = self._tape.backward
+        backward.deferred_from = min(backward.deferred_from, _STAGES[name])
+        return True
 
     def _may_defer(self, tensor: Tensor, is_small: bool = False) -> bool:
         """Whether our own hooks will save `tensor`, and it is small or an activation."""

@@ -53,6 +53,7 @@ class Backward:
         self.on_success: list[Callable[[], None]] = []
         self.meanwhile: Callable[[Value], Tensor] | None = None  # rebuilds during the forward pass
         self.expected = self.running = False
+        self.deferred_from = 2  # the earliest stage on the way to a loss at which a formula began
         self.deferred_in_vain = False  # training needs the whole of a tensor that was deferred
 
     def expect(self) -> None:
