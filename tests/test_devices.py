@@ -21,10 +21,12 @@ from fastai_ckpt import (
 )
 from fastai_ckpt.backends import link, registry
 from fastai_ckpt.backends.accelerator import AcceleratorBackend
+from fastai_ckpt.cli import check
 from fastai_ckpt.engine.operators.replayable import barred
 from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
     Lambda,
+    Residual,
     assert_identical,
     convnet,
     loss_of,
@@ -290,3 +292,13 @@ def test_attention_and_convolutions_are_replayed_there(accelerator):
     plain = train(make(), batch)
     with replaying():
         assert_identical(train(CheckpointModule(make(), "low"), batch), plain)
+
+
+def test_the_check_runs_there(accelerator, monkeypatch, capsys):
+    batch = lambda bs: (torch.randn(bs, 3, 8, 8), torch.randint(3, (bs,)))  # noqa: E731
+    small = check.SPECIMENS[0]._replace(model=convnet, batch=batch, bs=1, blocks=(Residual,))
+    monkeypatch.setattr(check, "SPECIMENS", [small])
+    monkeypatch.setattr(check, "_SECONDS", 0)
+    assert check.check("cuda")
+    identical, peak = capsys.readouterr().out.split("float32")[-1].split()[:2]
+    assert identical == "yes" and (peak != "n/a") == accelerator.measures

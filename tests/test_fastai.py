@@ -367,6 +367,7 @@ def fit_interrupted(learn, at=None):
 
 
 @pytest.mark.parametrize("strategy", [Uniform(2), MemoryAware("1GB")], ids=repr)
+@pytest.mark.sweep
 def test_ctrl_c_anywhere_leaves_nothing_behind(strategy):
     def learner():
         callback, make = GradientCheckpointCallback(strategy), partial(convnet, 2)
@@ -443,6 +444,7 @@ def test_a_failed_learner_can_be_deleted_though_its_model_holds_an_activation(
     assert features() is None
 
 
+@pytest.mark.sweep
 def test_memory_is_flat_over_a_thousand_steps_without_the_collector():
     data = [(torch.randn(16), torch.randn(16))] * 200
     dls = fastai.DataLoaders.from_dsets(data, [], bs=2, num_workers=0)

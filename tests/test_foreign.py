@@ -450,6 +450,7 @@ def check_liger():
         assert models[0].plan.table.kept_bytes.max() < 4 * batch.nbytes, models[0].plan
 
 
+@pytest.mark.sweep
 def test_ligers_own_kernels_are_dropped_and_rebuilt_under_tritons_interpreter(monkeypatch):
     pytest.importorskip("liger_kernel")
     monkeypatch.setenv("TRITON_INTERPRET", "1")

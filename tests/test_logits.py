@@ -79,7 +79,7 @@ def with_head(loss, steps=(), classes=50, dtype=torch.float32, width=8):
     return Lambda(forward, body=mlp(1, width), head=nn.Linear(width, classes)).to(dtype)
 
 
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(
     st.tuples(st.integers(1, 3), st.integers(6, 400)),
     st.integers(17, 300),

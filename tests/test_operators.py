@@ -195,6 +195,7 @@ def replay_all(cases, monkeypatch):
     return replayed
 
 
+@pytest.mark.sweep
 def test_every_replayable_operator_is_replayed_exactly(monkeypatch):
     cases = itertools.chain(samples("cpu"), more_samples("cpu"))
     replayed = replay_all(cases, monkeypatch)
@@ -236,6 +237,7 @@ def outputs_and_gradients(op, operands, wrap):
     return outputs + comparable(torch.autograd.grad(roots, leaves, seeds, allow_unused=True))
 
 
+@pytest.mark.sweep
 def test_every_differentiable_operator_trains_as_it_does_plainly(monkeypatch):
     monkeypatch.setattr(torch, "manual_seed", reseed)
     warnings.simplefilter("ignore")

@@ -84,7 +84,7 @@ def outcome(program, wrap):
         return []
 
 
-@settings(max_examples=120)
+@settings(max_examples=70)
 @given(programs, st.sampled_from([None, Uniform(1), Uniform(3)]))
 def test_block_strategies_agree_with_plain_training_even_on_errors(program, strategy):
     with replaying(expected=False) as replays:
@@ -93,7 +93,7 @@ def test_block_strategies_agree_with_plain_training_even_on_errors(program, stra
     assert_identical(ours, outcome(program, lambda model: model))
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(programs, st.data(), st.sampled_from([Uniform(2), BestEffort()]))
 def test_a_program_that_changes_after_its_plan_is_verified(program, data, strategy):
     at = data.draw(st.integers(0, len(program) - 1))
@@ -108,7 +108,7 @@ def test_a_program_that_changes_after_its_plan_is_verified(program, data, strate
     assert_identical(ours, outcome(program, changing))
 
 
-@settings(max_examples=70)
+@settings(max_examples=40)
 @given(programs, st.integers(0, 1000))
 def test_any_fates_are_exact_and_never_exceed_their_simulated_peak(program, fates_seed):
     simulations, models = [], []

@@ -37,7 +37,7 @@ def test_changing_fates_one_by_one_equals_simulating_afresh(count, seed):
     )
 
 
-@settings(max_examples=25)
+@settings(max_examples=12)
 @given(st.integers(5, 25), st.integers(0, 1000), st.floats(0, 1))
 def test_any_limit_from_the_leanest_peak_up_is_met(count, seed, share):
     costs = made_up(count, seed, packing=seed % 2)

@@ -354,6 +354,7 @@ def step_interrupted(manager, at):
     return firsts
 
 
+@pytest.mark.sweep
 def test_ctrl_c_at_any_line_of_starting_or_stopping_leaves_nothing_behind():
     fresh = lambda: CheckpointManager(mlp(2), Uniform(1))  # noqa: E731
     step_interrupted(fresh(), 0)

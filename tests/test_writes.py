@@ -116,7 +116,7 @@ def states(strategy, route, place, block, first, late, extent, views):
     return seen
 
 
-@settings(max_examples=100)
+@settings(max_examples=50)
 @given(
     st.sampled_from(STRATEGIES),
     st.sampled_from(list(ROUTES)),

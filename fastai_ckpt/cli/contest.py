@@ -79,6 +79,7 @@ class _Probe(Callback):
         if self._gauge is not None:
             self._peak = self._gauge.lap()
             self._close()
+        if len(self._seconds) == _GAUGED + 1:
             gradients = [weight.grad for weight in self.learn.model.parameters()]
             self._fingerprint = fingerprint([self.learn.loss, *gradients])
 
@@ -127,7 +128,8 @@ def _start_within_reach(ours: _Contestant) -> float:
     """Take the first step at the lowest ratio, from a half up, that this device can reach."""
     ratio = 0.5
     while True:
-        ours.learn.add_cb(GradientCheckpointCallback(ratio=ratio, log_memory=False))
+        asked = ratio if ours._backend.measures else None  # the default needs no peak
+        ours.learn.add_cb(GradientCheckpointCallback(ratio=asked, log_memory=False))
         try:
             ours.step(0)
         except BudgetError:

@@ -173,6 +173,7 @@ class Op:
     inputs: tuple[Value, ...] = ()
     weights: tuple[Weight, ...] = ()
     target: Value | None = None  # the input that it changes in place
+    spare: Value | None = None  # an input that its replay may write over, if it is the last reader
     outputs: "tuple[tuple[int, weakref.ref[Value]], ...]" = ()  # each with its position
     backend: Backend = HOST
     flags: Flags | None = None

@@ -99,7 +99,7 @@ def _add_op(
     if outputs := [value.index for value in made if value.recipe is op]:
         workspace += made_bytes - sum(activations[index].nbytes for index in outputs)
         inputs = list({value.index: None for value in op.inputs})
-        target = op.target.index if op.target else None
+        target = overwritten.index if (overwritten := op.target or op.spare) else None
         costs.recipes.append(
             Recipe(outputs, inputs, target, seconds, workspace, weight_bytes, op.block, remeasure)
         )

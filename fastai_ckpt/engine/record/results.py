@@ -16,7 +16,7 @@ from torch.autograd.graph import increment_version
 from ...backends.registry import is_plain
 from ...compat.tensors import alias, tensors_in
 from ..fingerprints import fingerprint
-from ..layouts import fills_storage
+from ..layouts import fills_storage, layout_of
 from ..operators.batch_norm import has_shortcut, normalize_again
 from ..operators.facts import Args, Operator
 from ..values import Op, Value
@@ -87,6 +87,12 @@ class Results:
         storages, operator = self._tape.storages, op.operator
         if shortcut := bool(operator.statistics) and not obstacle and has_shortcut(operator, args):
             op.func, op.args = normalize_again, [*op.args[:3], *map(alias, results[1:])]
+            if (
+                type(batch := op.args[0]) is Value
+                and fills_storage(args[0])
+                and batch.layout == layout_of(results[0])
+            ):
+                op.spare = batch
         sure = operator.common and not obstacle
         for position, tensor in enumerate(results) if sure else _not_handed_back(args, results):
             if storages.find(tensor) is None:

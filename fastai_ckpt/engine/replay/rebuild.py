@@ -7,6 +7,7 @@ __all__ = ["OnHold", "rebuild", "recipes_for", "restore"]
 
 # %% ../../../nbs/source/04_engine/3_replay/00_rebuild.ipynb #2f12e2f7
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -20,6 +21,7 @@ from ..fingerprints import Pair, compare, fingerprint
 from ..guard.claims import Claim
 from ..guard.room import give_way, make_room
 from ..layouts import copy_of
+from ..operators.batch_norm import normalize_in_place
 from ..schedule import OFFLOAD, PACK, RECOMPUTE_EACH_USE
 from ..stores import Kept
 from ..values import Op, Value, resolve
@@ -125,7 +127,15 @@ def _run(
             bases[source] = _stored(source)
     if (target := op.target) is not None and (target.store.tensor is not None or target in scratch):
         bases[target] = copy_of(bases[target])  # the old value is still wanted
-    made = op.call(bases) if guard is None else _guarded_call(op, bases, guard, todo)
+    if (
+        (spare := op.spare)
+        and guard is None
+        and spare.store.tensor is None
+        and spare not in scratch
+    ):
+        made = replace(op, func=normalize_in_place).call(bases)
+    else:
+        made = op.call(bases) if guard is None else _guarded_call(op, bases, guard, todo)
     results = tensors_in(made) if target is None else [bases[target]]
     for meter in counting.meters or ():
         meter.count_op(op.operator.name, resolve(op.args[:2], bases), results)
