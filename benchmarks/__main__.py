@@ -119,7 +119,7 @@ def frontier(device: str, rounds: int) -> Rows:
     """Every method on ResNet-50."""
     families: dict[str, dict[str, methods.Method]] = {
         "plain training": {"": methods.plain, "again, as the control": methods.plain},
-        "fastai_ckpt MemoryAware": {f"ratio={r}": at_ratio(r) for r in (0.5, 0.35, 0.25)}
+        "fastai_ckpt MemoryAware": {f"ratio={r}": at_ratio(r) for r in (0.5, 0.35, 0.25, 0.18)}
         | {'"min"': aiming("min")},
         "fastai_ckpt Segments": {
             f"{n}": partial(methods.ours, strategy=Segments(n)) for n in (2, 4)

@@ -105,12 +105,12 @@ def trains(job: Job, way: Way, length: int) -> bool:
     return True
 
 
-def longest(fits: Callable[[int], bool]) -> int:
-    """The largest multiple of `STEP` that `fits`, up to 128 of them."""
+def longest(fits: Callable[[int], bool]) -> str:
+    """The largest multiple of `STEP` that `fits`. It tries no more than 127 of them."""
     steps = 0
     for bit in reversed(range(7)):
         steps += 2**bit * fits((steps + 2**bit) * STEP)
-    return steps * STEP
+    return f"{steps * STEP:,}" + " or more" * (steps == 127)
 
 
 def table() -> list[list[str]]:
@@ -121,5 +121,5 @@ def table() -> list[list[str]]:
     rows = [["longest sequence", *JOBS, "bit-identical"]]
     for name, way in WAYS.items():
         lengths = [longest(lambda n: trains(job, way, n)) for job in JOBS.values()]  # noqa: B023
-        rows.append([name, *(f"{n:,}" for n in lengths), "yes" if way.identical else "no"])
+        rows.append([name, *lengths, "yes" if way.identical else "no"])
     return rows

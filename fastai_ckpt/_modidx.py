@@ -1201,6 +1201,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                   'fastai_ckpt/engine/pieces/deferred.py'),
                                                     'fastai_ckpt.engine.pieces.deferred.formula_of': ( 'source/04_engine/4_pieces/deferred.html#formula_of',
                                                                                                        'fastai_ckpt/engine/pieces/deferred.py'),
+                                                    'fastai_ckpt.engine.pieces.deferred.is_large': ( 'source/04_engine/4_pieces/deferred.html#is_large',
+                                                                                                     'fastai_ckpt/engine/pieces/deferred.py'),
                                                     'fastai_ckpt.engine.pieces.deferred.made_ordinary': ( 'source/04_engine/4_pieces/deferred.html#made_ordinary',
                                                                                                           'fastai_ckpt/engine/pieces/deferred.py'),
                                                     'fastai_ckpt.engine.pieces.deferred.run': ( 'source/04_engine/4_pieces/deferred.html#run',

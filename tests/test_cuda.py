@@ -12,6 +12,8 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
+import transformers.masking_utils
 from accelerate.utils.memory import should_reduce_batch_size
 from fastai.callback.core import Callback, CancelBatchException
 from lightning.pytorch.utilities.memory import is_oom_error
@@ -31,6 +33,7 @@ from fastai_ckpt import (
 from fastai_ckpt.backends.cuda import CudaBackend
 from fastai_ckpt.backends.registry import backend_named
 from fastai_ckpt.cli.main import main
+from fastai_ckpt.integrations import transformers as for_transformers
 from fastai_ckpt.integrations.fastai.optimizers import state_of
 from fastai_ckpt.measure import probe
 from tests.helpers import Lambda, assert_identical, convnet, loss_of, mlp, replaying, run_python
@@ -452,3 +455,30 @@ def test_logits_that_are_too_large_are_refused_with_a_length_and_leave_nothing_b
     del refusal
     gc.collect()
     assert torch.cuda.memory_allocated() < before + MB
+
+
+def test_in_place_of_a_switch_that_offloads_it_needs_no_more(monkeypatch):
+    def peak(*callbacks):
+        sizes = {"hidden_size": 512, "intermediate_size": 1024, "num_hidden_layers": 16}
+        with torch.device("cuda"):
+            config = transformers.LlamaConfig(vocab_size=100, num_attention_heads=8, **sizes)
+            model = transformers.LlamaForCausalLM(config)
+        model.activation_checkpointing_enable(offload=True)
+        tokens, quiet = (
+            torch.zeros(8192, dtype=torch.long),
+            {"save_strategy": "no", "disable_tqdm": True},
+        )
+        arguments = transformers.TrainingArguments("out", max_steps=3, bf16=True, **quiet)
+        data = [{"input_ids": tokens, "labels": tokens}]
+        transformers.Trainer(
+            model, arguments, train_dataset=data, callbacks=list(callbacks)
+        ).train()
+        return torch.cuda.max_memory_allocated()
+
+    # On the stand-in every position reads as zero, as if each token began a sequence.
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    torch.cuda.reset_peak_memory_stats()
+    theirs = peak()
+    gc.collect()
+    peak(callback := for_transformers.GradientCheckpointCallback())
+    assert callback.plan.tally.offloaded and callback.history.peak_bytes.max() <= theirs

@@ -1,6 +1,8 @@
 """Seeded random programs with views, in-place writes and random operators."""
 
 import random
+import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -11,10 +13,20 @@ from torch import nn
 
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
+from fastai_ckpt.engine.record import checks
+from fastai_ckpt.engine.record.frame import Frame
 from fastai_ckpt.engine.schedule import Fate
 from fastai_ckpt.planning.simulate import Simulation
 from fastai_ckpt.strategies.memory_aware import BestEffort
-from tests.helpers import assert_identical, loss_of, replaying, seed, train
+from tests.helpers import (
+    assert_identical,
+    assert_trains_alike,
+    loss_of,
+    mlp,
+    replaying,
+    seed,
+    train,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 N = 128
@@ -134,3 +146,39 @@ def test_any_fates_are_exact_and_never_exceed_their_simulated_peak(program, fate
         x = torch.randn(N, N)
         assert peak_bytes(lambda: loss_of(models[0](x)).backward()) <= simulations[-1].peak
         assert len(simulations) == 1
+
+
+def test_one_program_serves_every_length_and_the_recorder_takes_over_in_mid_pass(monkeypatch):
+    def write(frame, op, *rest):
+        written[-1] += 1
+        return original(frame, op, *rest)
+
+    def step(model):
+        written.append(0)
+        length, kind = next(steps)
+        for block in [each for each in model.modules() if type(each) is nn.GELU][2:]:
+            block.forward = kind
+        return loss_of(model(torch.randn(2, length, 16)))
+
+    cases = [(64, F.gelu), (64, F.gelu), (9, F.gelu), (80, F.gelu), (64, torch.tanh)]
+    written, original, steps = [], Frame.write, iter(cases * 2)
+    monkeypatch.setattr(Frame, "write", write)
+    assert_trains_alike(mlp, lambda model: CheckpointModule(model, "low"), step, steps=5)
+    assert written[5:] == [0, 12, 12, 12, 7]
+
+
+def test_an_idle_thread_does_not_double_the_draws_of_dropout():
+
+    model, done = (
+        CheckpointModule(nn.Sequential(mlp(2), nn.Dropout(0.1)), Uniform(1)),
+        threading.Event(),
+    )
+    (thread := threading.Thread(target=done.wait)).start()
+    try:
+        model(x := torch.randn(1000, 16)).sum().backward()
+        with mock.patch.object(checks, "_run_again") as again:
+            model(x).sum().backward()
+    finally:
+        done.set()
+        thread.join()
+    assert not again.called and not model.plan.tally.forced

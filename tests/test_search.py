@@ -3,11 +3,12 @@
 import itertools
 import random
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastai_ckpt.engine.schedule import Fate
-from fastai_ckpt.planning import progress
+from fastai_ckpt.planning import moves, progress
 from fastai_ckpt.planning.cost_model import Activation, CostModel, Moment, Recipe
 from fastai_ckpt.planning.progress import Progress
 from fastai_ckpt.planning.search import fastest, leanest
@@ -17,7 +18,8 @@ from tests.traces import made_up
 
 
 def fates_open_to(activation):
-    return [fate for fate in Fate if fate is not Fate.PACK or activation.packing]
+    ways = {Fate.PACK: activation.packing, Fate.OFFLOAD: activation.offloading}
+    return [fate for fate in Fate if ways.get(fate, True)]
 
 
 @given(st.integers(2, 30), st.integers(0, 1000))
@@ -97,3 +99,30 @@ def test_cuts_at_narrow_places_keep_only_what_is_narrow(stretches, length, numbe
     assert min(plan.peak for plan in plans) < 0.8 * Simulation(costs).peak
     if stretches >= 6:  # so that a third of them has room for any one
         assert all(sizes[n] == 1 for n, fate in enumerate(plans[0].fates) if fate is Fate.KEEP)
+
+
+@settings(max_examples=4)
+@given(st.integers(0, 1000), st.sampled_from([0.4, 0.6, 0.85]))
+def test_searching_one_of_many_like_blocks_is_as_good_as_searching_all(number, share):
+    rng, length = random.Random(number), 5 * 12
+    sizes, times = ([rng.randint(low, 9) for _ in range(5)] for low in (3, 1))
+    sizes[-1] = 2  # what passes from block to block
+    costs = CostModel(
+        [
+            Activation(1000 * sizes[n % 5], n, n + 1, [2 * length - n], 2 * length - n)
+            for n in range(length)
+        ],
+        [
+            Recipe([n], [n - 1] * bool(n), seconds=times[n % 5], block=str(n // 5))
+            for n in range(length)
+        ],
+        [Moment(node_end=n) for n in range(2 * length + 1)],
+        turn=length,
+    )
+    limit = int(share * costs.plain_profile().max())
+    thorough = fastest(costs, limit, Progress())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(moves, "_MANY", 0)
+        quick = fastest(costs, limit, Progress())
+    assert quick.peak <= limit and quick.seconds <= 1.15 * thorough.seconds
+    assert quick.work < thorough.work / 3

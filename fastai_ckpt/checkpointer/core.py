@@ -23,6 +23,7 @@ from ..compat.modules import all_modules, parameters_of, sharded_units
 from ..compat.private import check_torch
 from ..compat.tensors import held_tensors
 from ..engine.guard.claims import waiting_for
+from ..errors import CheckpointError
 from ..measure.workload import Loop, Workload
 from ..planning.memory import OptimizerMemory
 from ..strategies.base import Strategy, check_strategy
@@ -54,7 +55,11 @@ def _record(forward_pass: ForwardPass, forward: Callable[[], _T]) -> _T:
         forward_pass.finish(outputs := forward())
         return outputs
 
-    return forward_pass.run(body)
+    try:
+        return forward_pass.run(body)
+    except CheckpointError as error:
+        ranks.tell_of(error)
+        raise
 
 
 # %% ../../nbs/source/10_checkpointer/07_core.ipynb #5a37f51a

@@ -14,6 +14,7 @@ __all__ = [
     "before_sum",
     "defer",
     "formula_of",
+    "is_large",
     "made_ordinary",
     "run",
     "run_whole",
@@ -66,6 +67,12 @@ _IN_PLACE = {
     aten.mul_.Tensor: aten.mul.Tensor,
     aten.scatter_add_.default: aten.scatter_add.default,
 }
+
+
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #f52cae34
+def is_large(nbytes: int) -> bool:
+    """Whether a result of this size is worth deferring."""
+    return nbytes >= LEAST_BYTES
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #0597c932
@@ -288,7 +295,7 @@ def defer(func: Any, args: Args, kwargs: Kwargs, widening: bool = False) -> Any:
         or not (largest := max(tensors, key=Tensor.numel)).dim() > 1
     ):
         raise NotByRowsError
-    if not widening and largest.nbytes < LEAST_BYTES // 2:
+    if not widening and not is_large(2 * largest.nbytes):
         raise NotByRowsError
     result = apply_rule(func, args, kwargs, formula_of, widening)
     if operator.name == "sum" and waits:

@@ -17,14 +17,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-import fastai_ckpt.engine.pieces.deferred as deferred
 from fastai_ckpt.engine.pieces.deferred import (
     Deferred,
     Memory,
     Outline,
     before_sum,
     defer,
+    is_large,
     made_ordinary,
+    run,
     run_whole,
     settle_at,
 )
@@ -59,14 +60,16 @@ class Deferral:
 
     def is_logits(self, tensor: Tensor) -> bool:
         """Whether `tensor` is large, and has the width of logits."""
-        large = is_plain(tensor) and tensor.dim() > 1 and tensor.nbytes >= deferred.LEAST_BYTES // 2
+        large = (
+            is_plain(tensor) and tensor.dim() > 1 and is_large(2 * tensor.nbytes)
+        )  # once it is cast
         return large and tensor.shape[-1] in self.widths
 
     def defers_product(self, left: Tensor, right: Tensor) -> bool:
         """Whether the product of two matrices is too large to be made."""
         least = self.head_bytes if right.shape[1] in self.widths else self.chain_bytes
         nbytes = len(left) * right.shape[1] * left.itemsize
-        return right.shape[1] > left.shape[1] and nbytes >= max(least, deferred.LEAST_BYTES)
+        return right.shape[1] > left.shape[1] and nbytes >= least and is_large(nbytes)
 
 
 # %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #b9fff4b7
@@ -91,7 +94,7 @@ def _run_outlined(func: Any, outlines: tuple[Any, ...], *items: Any, **kwargs: A
         args.append(
             outline.filled([Content(next(rest)) for _ in range(count)]) if outline else next(rest)
         )
-    return deferred.run(func, tuple(args), kwargs)
+    return run(func, tuple(args), kwargs)
 
 
 # %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #0e54458b
@@ -231,7 +234,7 @@ class Deferrer:
         if name != "_log_softmax":
             wanted = isinstance(args[0], Tensor) and self._deferral.is_logits(args[0])
         else:
-            wanted = args[0].nbytes >= deferred.LEAST_BYTES
+            wanted = is_large(args[0].nbytes)
         if not (
             wanted and self._deferral.first_stage <= _STAGES[name] and self._may_defer(args[0])
         ):
