@@ -51,10 +51,11 @@ def all_in_pieces():
     """Plan to keep everything, and cut every kernel that can be, however small."""
 
     def cut_all(costs, exact, progress):
-        return limits.Simulation(pieces.in_pieces(costs, exact, progress))
+        return limits.Simulation(pieces.in_pieces(costs, exact, progress, thorough=True))
 
     def use_all(plan):
-        chosen.update({m.node: m.split.substitute for m in plan.costs.moments if m.split})
+        backward = plan.costs.moments[plan.costs.turn :]
+        chosen.update({m.node: m.split.substitute for m in backward if m.split})
         return chosen
 
     chosen = {}

@@ -14,7 +14,6 @@ from torch import nn
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
 from fastai_ckpt.engine.record import checks
-from fastai_ckpt.engine.record.frame import Frame
 from fastai_ckpt.engine.schedule import Fate
 from fastai_ckpt.planning.simulate import Simulation
 from fastai_ckpt.strategies.memory_aware import BestEffort
@@ -148,23 +147,15 @@ def test_any_fates_are_exact_and_never_exceed_their_simulated_peak(program, fate
         assert len(simulations) == 1
 
 
-def test_one_program_serves_every_length_and_the_recorder_takes_over_in_mid_pass(monkeypatch):
-    def write(frame, op, *rest):
-        written[-1] += 1
-        return original(frame, op, *rest)
-
+def test_one_plan_serves_any_shorter_length_and_some_longer():
     def step(model):
-        written.append(0)
-        length, kind = next(steps)
-        for block in [each for each in model.modules() if type(each) is nn.GELU][2:]:
-            block.forward = kind
-        return loss_of(model(torch.randn(2, length, 16)))
+        loss = loss_of(model(torch.randn(2, next(lengths), 16)))
+        plans.append(getattr(model, "plan", None))
+        return loss
 
-    cases = [(64, F.gelu), (64, F.gelu), (9, F.gelu), (80, F.gelu), (64, torch.tanh)]
-    written, original, steps = [], Frame.write, iter(cases * 2)
-    monkeypatch.setattr(Frame, "write", write)
-    assert_trains_alike(mlp, lambda model: CheckpointModule(model, "low"), step, steps=5)
-    assert written[5:] == [0, 12, 12, 12, 7]
+    plans, lengths = [], iter([64, 64, 9, 80] * 2)
+    assert_trains_alike(mlp, lambda model: CheckpointModule(model, "low"), step, steps=4)
+    assert all(plan is plans[4] is not None for plan in plans[4:])
 
 
 def test_an_idle_thread_does_not_double_the_draws_of_dropout():

@@ -61,7 +61,9 @@ def roots_of(outputs: object) -> list[Tensor]:
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #bf855007
 def _recorder_for(scheduler: Scheduler, tape: Tape, first: bool) -> Recorder:
     keep_all = "" if scheduler.strategy.drops else "the strategy keeps everything"
-    deferral = scheduler.deferral and replace(scheduler.deferral, first_stage=scheduler.first_stage)
+    deferral = scheduler.deferral
+    if deferral.first_stage < scheduler.first_stage:
+        deferral = replace(deferral, first_stage=scheduler.first_stage)
     return Recorder(tape, keep_all, first, deferral, scheduler.writes)
 
 

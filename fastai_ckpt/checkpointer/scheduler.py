@@ -19,7 +19,7 @@ from ..engine.fingerprints import mismatches
 from ..engine.guard.claims import Claim
 from ..engine.limit import RECENT
 from ..engine.operators.facts import Operator
-from ..engine.record.deferring import Deferral
+from ..engine.record.deferring import NOTHING
 from ..engine.record.recording import Recording, drop_all, follow
 from ..engine.record.unseen import KnownWrites
 from ..engine.schedule import Schedule
@@ -177,7 +177,7 @@ class Scheduler:
         self.has_several_passes = False  # in a step, and its strategy minds that
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes = KnownWrites()
-        self.deferral: Deferral | None = None  # chosen before the first pass
+        self.deferral = NOTHING  # chosen before the first pass
         self.first_stage = 0  # of deferral; it rises with each plan that deferred in vain
         # For a model that is compiled whole: by kind of step, the compiler's setting and its test.
         self.compiler_shares: dict[Hashable, tuple[PlanKey, float]] = {}
@@ -218,7 +218,7 @@ class Scheduler:
         claim = recording.backward.claim
         on_path = entry is not None and entry.path is recording.path
         self.paths.note(expected=entry is None or on_path or entry.path.hash == 0)
-        novel = not on_path and not self.known.issuperset(recording.path.operators())
+        novel = not on_path and not self.known.issuperset(recording.path.operators)
         novel |= not on_path and len(workload.backends) > 1
         if entry is None or novel or _is_tight(claim) or not (on_path or claim.guarded):
             entry, on_path = self._measure(key, workload, recording), True
@@ -259,6 +259,6 @@ class Scheduler:
                 path = dataclasses.replace(path, hash=0)
                 self._wanted.add(key)
             entry = Entry(key, path, schedule)
-            self.known.update(path.operators())
+            self.known.update(path.operators)
         follow(recording, entry.schedule)
         return entry

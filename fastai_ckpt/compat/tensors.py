@@ -106,7 +106,9 @@ def version(tensor: Tensor) -> int:
 def make_wrapper(kind: type, layout: tuple[Any, ...], device: torch.device) -> Any:
     """A tensor of a subclass that has a dtype, an offset, a size and strides, but no memory."""
     dtype, offset, size, stride = layout
-    wrapper = Tensor._make_wrapper_subclass(kind, size, stride, offset, dtype=dtype, device=device)
+    wrapper: Tensor = Tensor._make_wrapper_subclass(
+        kind, size, stride, offset, dtype=dtype, device=device
+    )
     _refuse_pointer(wrapper)  # or compiled code that asked for it would read from address zero
     return wrapper
 

@@ -11,7 +11,7 @@ import math
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
@@ -200,6 +200,7 @@ class _Rehearsal:
             kernel = Kernel(BACKWARD, [gradient, *saved_convolution(node)], batches=2)
             splitter = self._splitters.setdefault(str(kernel.args), Splitter(kernel.args))
             moment.remeasure, moment.try_pieces = kernel.peak, splitter
+            moment.try_harder = functools.partial(cast(Splitter, splitter), both=True)
             moment.donor = _donor(saves, kernel.args[1].layout)
             if backend.searches():  # which takes all the room it finds, but only once
                 call_node(node, [gradient], backend)

@@ -81,10 +81,6 @@ def _trials(sketch: Sequence[Any], bench: Bench) -> tuple[Hashable, list[list[_T
             if for_batch
         ],
     ]
-    # Cutting both operands copies each several times, so only where one cut leaves much.
-    if len(by_channels) > 1 and trials[0][-1].cost.peak > max(args[0].nbytes, args[1].nbytes):
-        both = _try(functools.partial(weight_gradients, args, both=True), _PIECES, bench)
-        trials[0].append(both._replace(both=True))
     return situation(args), trials
 
 
@@ -106,10 +102,25 @@ class Splitter:
         backend = backend_for(self._sketch[0].device)
         return on_bench(backend, functools.partial(_trials, self._sketch), Progress())
 
-    def __call__(self, exact: bool) -> Split | None:
+    @functools.cached_property
+    def _tried_on_both(self) -> _Trial:
+        """Cutting both operands of the weight's gradient copies each of them several times."""
+
+        def trial(bench: Bench) -> _Trial:
+            gradients = functools.partial(
+                weight_gradients, _random_args(self._sketch, bench), both=True
+            )
+            return _try(gradients, _PIECES, bench)._replace(both=True)
+
+        return on_bench(backend_for(self._sketch[0].device), trial, Progress())
+
+    def __call__(self, exact: bool, both: bool = False) -> Split | None:
         if any(0 in item.layout[3] or item.layout[1] for item in self._sketch[:3]):
             return None  # a view of something larger, which stand-ins can't stand for
         under, trials = self._tried
+        larger = max(item.nbytes for item in self._sketch[:2])
+        if both and len(trials[0]) > 1 and trials[0][-1].cost.peak > larger:
+            trials = [[*trials[0], self._tried_on_both], trials[1]]
         unproven = exact and self._sketch[1].layout[0].itemsize < 4
         weights, batch = (_best(each[:1] if unproven else each, exact) for each in trials)
         batch_bytes, weight_bytes = (item.nbytes for item in self._sketch[1:3])

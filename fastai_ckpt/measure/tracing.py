@@ -91,7 +91,7 @@ def _add_op(
         remeasure = lambda share: kernel.peak(share) - int(share * made_bytes)  # noqa: E731
     moment = Moment(burst=workspace, node_end=op.index, weight_bytes=weight_bytes, seconds=seconds)
     moment.remeasure, moment.tried, moment.block = remeasure, op.tried, op.block
-    moment.node, moment.try_pieces = (
+    moment.node, moment.try_harder = (
         op.index,
         cutter and functools.partial(_less, cutter, made_bytes),
     )

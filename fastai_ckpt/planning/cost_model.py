@@ -100,6 +100,7 @@ class Moment:
     node: int = 0  # its number, counted from the first of the pass
     donor: int | None = None  # the activation that its result could be written over
     try_pieces: Callable[[bool], Split | None] | None = None  # given whether they must be exact
+    try_harder: Callable[[bool], Split | None] | None = None  # for less memory, in much more time
     split: Split | None = None  # if it does run so
     whole: int = 0  # what plain training needs beyond `burst`
 

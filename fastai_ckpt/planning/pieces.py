@@ -30,10 +30,11 @@ def in_pieces(
     for at, moment in enumerate(moments):
         # A replay has the gradients in flight beside it, which the forward pass has not.
         need = totals[at] * (2 if at < costs.turn else 1)
-        if moment.try_pieces is None or need < high or moment.burst < LEAST_BYTES:
+        attempt = (moment.try_harder if thorough else None) or moment.try_pieces
+        if attempt is None or need < high or moment.burst < LEAST_BYTES:
             continue
         progress.update("trying operators in pieces", at / len(moments))
-        if (split := moment.try_pieces(exact)) and split.burst - split.donation < moment.burst:
+        if (split := attempt(exact)) and split.burst - split.donation < moment.burst:
             whole = max(moment.burst - split.burst, 0)
             moments[at] = replace(
                 moment, burst=split.burst, whole=whole, split=split, remeasure=None

@@ -59,6 +59,7 @@ def scaled(costs: CostModel, factor: float, one_sample: float = 0.0) -> CostMode
                 whole=scale(m.whole),
                 deferred=scale(m.deferred),
                 try_pieces=None,
+                try_harder=None,
                 burst=scale_kernel(m.burst, m.weight_bytes, m.burst_weights),
             )
             for m in costs.moments

@@ -12,7 +12,7 @@ from typing import ClassVar, TypeVar
 
 from ..backends.base import Backend
 from ..blocks.structure import Block, Structure
-from ..engine.record.deferring import Deferral
+from ..engine.record.deferring import NOTHING, Deferral
 from ..engine.record.recording import Recording
 from ..engine.record.storages import STILL_HELD
 from ..engine.schedule import RECOMPUTE_ONCE, Prediction, Schedule
@@ -102,9 +102,9 @@ class Strategy:
         """Whether it schedules a pass differently if that has to wait beside others."""
         return False
 
-    def deferral(self, workload: Workload) -> Deferral | None:
-        """What to run a few rows at a time, if anything."""
-        return None
+    def deferral(self, workload: Workload) -> Deferral:
+        """What to run a few rows at a time."""
+        return NOTHING
 
     def prepare(self, workload: Workload) -> None:
         """Get ready for a forward pass that has no schedule yet."""

@@ -28,7 +28,7 @@ from ..backends.base import Backend
 from ..compat.tensors import bytes_of
 from ..engine.guard.claims import OF_FREE_MEMORY
 from ..engine.limit import ROOMY, Limit
-from ..engine.record.deferring import Deferral, logit_widths
+from ..engine.record.deferring import NOTHING, Deferral, logit_widths
 from ..engine.record.recording import Recording
 from ..engine.schedule import RECOMPUTE_EACH_USE, Prediction, Schedule
 from ..measure.full_device import too_large
@@ -170,9 +170,9 @@ def _plan_device(strategy: "MemoryAware", workload: Workload, recording: Recordi
 
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #525cc405
-def _deferral_for(strategy: "MemoryAware", workload: Workload) -> Deferral | None:
+def _deferral_for(strategy: "MemoryAware", workload: Workload) -> Deferral:
     if workload.backend.untried:  # no check would notice if its kernels mind a row's place
-        return None
+        return NOTHING
     widths, static = logit_widths(workload.modules), workload.static_memory()
     if strategy.exact or workload.sharded:  # a product by rows reads its weight after its unit
         return Deferral(widths)
@@ -270,7 +270,7 @@ class MemoryAware(Strategy):
     def minds_other_passes(self) -> bool:
         return self.budget == "low"
 
-    def deferral(self, workload: Workload) -> Deferral | None:
+    def deferral(self, workload: Workload) -> Deferral:
         return _deferral_for(self, workload)
 
     def schedule(self, workload: Workload, recording: Recording) -> Schedule:

@@ -35,7 +35,7 @@ _TOLERANCE = 0.1  # of a ratio's allowance: how far cautious estimates may pass 
 #
 # A forward pass is in one of three states, which its `Claim` holds. It only ever moves down.
 #
-# 1. Planned. Its plan keeps the limit by itself. Nothing is counted, and a frame writes its ops.
+# 1. Planned. Its plan keeps the limit by itself. Nothing is counted.
 # 2. Guarded (`guarded`). Each new value is counted, and before each op `make_room` drops kept
 #    values until the op fits. A pass comes here if it leaves its path, is larger than the planned
 #    one, has to share the limit with other passes, or runs out of memory; or if its backward pass

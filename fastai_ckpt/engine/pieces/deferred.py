@@ -33,6 +33,7 @@ from typing import Any, ClassVar
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.hooks import RemovableHandle
 
 from fastai_ckpt.compat.dispatch import (
     below_autograd,
@@ -196,7 +197,7 @@ class Deferred(Tensor):
         self.memory = Memory(data)
         self.fill_wrapper()
 
-    data = property(Tensor.data.__get__, _set_data)  # type: ignore[assignment,attr-defined]
+    data = property(Tensor.data.__get__, _set_data)  # type: ignore[attr-defined]
 
     def as_subclass(self, kind: Any) -> Any:
         """fastai casts every tensor to its own types, which can't be deferred."""
@@ -395,19 +396,18 @@ def _settled(gradient: Tensor | None) -> Tensor | None:
     return gradient.view_as(gradient) if gradient.requires_grad else gradient.ordinary()
 
 
-# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #3517ff84
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #c23fa7ca
 def settle_at(tensor: Tensor) -> None:
-    """Only PyTorch's formulas can take a deferred gradient, so settle it where `tensor` began.
+    """Only PyTorch's formulas can take a deferred gradient, so settle it where `tensor` began."""
 
-    A leaf has no such place, so its own hook does that.
-    """
-    if tensor.grad_fn is None:
-        handles = [
-            tensor.register_hook(lambda gradient: (handles[0].remove(), _settled(gradient))[1])
-        ]
-        return
-    owner = base_of(tensor) if base_of(tensor).grad_fn else tensor
-    _hook(owner.grad_fn, lambda gradients: tuple(map(_settled, gradients)))
+    def once(gradient: Tensor) -> Tensor | None:
+        handle.remove()
+        return _settled(gradient)
+
+    if (node := base_of(tensor).grad_fn or tensor.grad_fn) is None:  # a leaf outlasts the step
+        handle: RemovableHandle = tensor.register_hook(once)
+    else:
+        _hook(node, lambda gradients: tuple(map(_settled, gradients)))
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #4ecdaa5b

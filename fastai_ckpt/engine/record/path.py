@@ -13,7 +13,6 @@ from typing import NamedTuple
 from ...backends.base import Backend
 from ..operators.facts import Operator
 from ..values import Op
-from .program import Program
 
 
 # %% ../../../nbs/source/04_engine/5_record/00_path.ipynb #8be87509
@@ -31,13 +30,9 @@ class Boundary(NamedTuple):
 class Path:
     """One way through a model. It holds no tensor, and serves every step that takes it."""
 
-    program: Program
+    operators: list[Operator]
     boundaries: list[Boundary]
     hash: int  # of the operators, their wiring and what autograd saves
-
-    def operators(self) -> set[Operator]:
-        """All that it runs."""
-        return {instruction.operator for instruction in self.program}
 
 
 # %% ../../../nbs/source/04_engine/5_record/00_path.ipynb #8cf2f644

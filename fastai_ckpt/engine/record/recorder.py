@@ -33,8 +33,7 @@ from ..pieces.deferred import Deferred
 from ..replay.saves import unpack
 from ..values import Op
 from .checks import Checks, drew_alone, run_once
-from .deferring import Deferral, Deferrer
-from .frame import Frame
+from .deferring import NOTHING, Deferral, Deferrer
 from .functions import Functions
 from .inner_backward import InnerBackward
 from .recipes import RecipeWriter, backend_of_call, obstacle_to
@@ -146,22 +145,19 @@ class Recorder(Observer):
         tape: Tape,
         keep_all: str = "",
         trying: bool = False,  # each new kernel has to repeat itself
-        deferral: Deferral | None = None,
+        deferral: Deferral = NOTHING,
         known: KnownWrites | None = None,
     ) -> None:
         super().__init__()
         self._tape, self._keep_all = tape, keep_all
-        self._recipes, self._checks = RecipeWriter(tape), Checks(trying, deferral or Deferral())
+        self._recipes, self._checks = RecipeWriter(tape), Checks(trying, deferral)
         self._saver, self._meters = Saver(tape), list[Meter]()
         self.before_swap = self._saver.before_swap
-        self._known = known or KnownWrites()
-        self._unseen = UnseenWrites(tape, self._known)
-        self._frame = Frame(tape, self._recipes)
+        self._unseen = UnseenWrites(tape, known or KnownWrites())
         self._results = Results(tape, self._unseen)
         self._functions = Functions(tape, self._recipes, self._results, self._unseen)
-        self._deferrer = Deferrer(tape, deferral or Deferral(), self, self._saver.pack)
-        self._defers, self.abandon = deferral is not None, self._deferrer.sources.abandon
-        self.would_defer = self._deferrer.would_defer if self._defers else None
+        self._deferrer = Deferrer(tape, deferral, self, self._saver.pack)
+        self.would_defer, self.abandon = self._deferrer.would_defer, self._deferrer.sources.abandon
 
     def start(self) -> None:
         _stand_in_for_meters(self._meters)
@@ -187,34 +183,33 @@ class Recorder(Observer):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        operator, kwargs = describe(func), kwargs or {}
+        operator = describe(func)
         with no_torch_function():
-            may_begin = self._defers and not (types or operator.is_view)
-            if Deferred in types or (may_begin and self._deferrer.begins(operator, args)):
-                return self._deferrer.run(func, args, kwargs)
-            return self.observe(operator, args, kwargs, not types)
+            simple = operator.is_view and not (operator.detaches or operator.reshapes)
+            if simple and not (types or kwargs) and outside_custom_function():
+                return operator.func(*args)
+            if Deferred in types if types else self._deferrer.begins(operator, args):
+                return self._deferrer.run(func, args, kwargs or {})
+            return self.observe(operator, args, kwargs or {})
 
-    def observe(self, operator: Operator, args: Args, kwargs: Kwargs, plain: bool) -> Any:
-        """Run a call, and write it down. If it is `plain`, no argument is of a subclass."""
+    def observe(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        """Run a call, and write it down."""
         if self._tape.cursor.muted and not torch.is_grad_enabled():
             return operator.func(*args, **kwargs)
         if not operator.is_view:
             idle = operator.overwrites and _copies_onto_itself(operator, args)
-            return args[0] if idle else self._record(operator, args, kwargs, plain)
-        if operator.detaches or operator.reshapes or not outside_custom_function():
-            _before_view(self._tape, self._unseen, operator, args[0])
-        self._frame.all_dense &= operator.name not in ("_conj", "_neg_view")
+            return args[0] if idle else self._record(operator, args, kwargs)
+        _before_view(self._tape, self._unseen, operator, args[0])
         return operator.func(*args, **kwargs)
 
-    def _record(self, operator: Operator, args: Args, kwargs: Kwargs, plain: bool) -> Any:
+    def _record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         self._unseen.before_op(args, kwargs)
-        routine = plain and self._frame.instruction_for(operator, args, kwargs)
         op = (tape := self._tape).begin(operator)
-        op.backend = routine.backend if routine else backend_of_call(args, kwargs)
+        op.backend = backend_of_call(args, kwargs)
         writes = operator.writes or operator.statistics
         written = _written(tape, operator, args, kwargs) if writes else ()
-        obstacle = "" if routine else self._keep_all or obstacle_to(tape, operator, args, kwargs)
-        obstacle = obstacle or (self._frame if routine else self._recipes).write(op, args, kwargs)
+        obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
+        obstacle = obstacle or self._recipes.write(op, args, kwargs)
         for tensor, old in written:
             self._deferrer.sources.before_write(tensor)
             before_write(tape, old, tensor)
@@ -227,11 +222,10 @@ class Recorder(Observer):
         if written:
             self._results.add_written(op, args, written, obstacle)
         if not operator.in_place:
+            results = tensors_in(result)
             for meter in () if operator.writes or operator.name == COMPILED else self._meters:
-                meter.count_op(operator.name, args, tensors_in(result))
-            usual = routine and not obstacle and not self._known.delays
-            if not (usual and self._frame.adopt(op, result)):
-                self._results.add_made(op, args, tensors_in(result), obstacle)
+                meter.count_op(operator.name, args, results)
+            self._results.add_made(op, args, results, obstacle)
         tape.cursor.ops.append(op)
         self._saver.recent.clear()
         return result

@@ -36,7 +36,6 @@ from ..replay.saves import Save
 from ..stores import RECOMPUTED, Offloaded, Packed
 from ..values import Op, Value
 from .path import Path
-from .program import program_of
 from .storages import STILL_HELD, Loan
 from .tape import Tape
 
@@ -122,7 +121,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
     taken = hash((*cursor.trail, *[save.value and save.signs_only for save in saves]))
     if (path := tape.path) is None or path.hash != taken:
         tape.leave_path()
-        path = Path(program_of(cursor.ops), cursor.boundaries, taken)
+        path = Path([op.operator for op in cursor.ops], cursor.boundaries, taken)
     claim = tape.claim
     claim.position, claim.replays_left = len(cursor.ops), _THRASHING * len(cursor.ops)
     if claim.guarded or claim.limit is None:

@@ -81,12 +81,11 @@ class Saver:
     def _value_of(self, tensor: Tensor) -> Value | None:
         """The value that `tensor` holds. One that this pass made out of our sight counts too."""
         tape = self._tape
-        if (value := tape.storages.find(tensor)) is None and is_plain(tensor):
-            maker = base_of(tensor).grad_fn
+        if (value := tape.storages.find(tensor)) is None and (maker := base_of(tensor).grad_fn):
             made = (
-                maker is not None
-                and sequence_nr(maker) >= tape.first_node
+                sequence_nr(maker) >= tape.first_node
                 and not is_replication(maker)
+                and is_plain(tensor)
             )
             # A backward pass gets a view of a weight back as a tensor that has no base.
             if made and not tape.backward.weights.include(tensor.untyped_storage()):

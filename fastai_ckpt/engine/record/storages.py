@@ -13,7 +13,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...backends.base import Backend
 from ...backends.registry import backend_for
 from ...compat.tensors import alias, base_of, is_weight, tensors_sharing
 from ..layouts import Layout, copy_of, layout_of
@@ -48,29 +47,27 @@ class Storages:
         # Those that have died. The callback is C code, as one in Python would lose Ctrl-C.
         self.freed: list[weakref.ref[torch.UntypedStorage]] = []
         self.replaced: set[Value] = set()  # they have taken the place of a weight's own memory
-        self.current: dict[int, Value] = {}  # by the id of the storage, which may have died
+        self._current: dict[int, Value] = {}  # by the id of the storage, which may have died
         self._cursor = cursor
 
     def find(self, tensor: Tensor) -> Value | None:
         """The value that `tensor` holds now, if we have met its storage."""
-        value = self.current.get(id(storage := tensor.untyped_storage()))
+        value = self._current.get(id(storage := tensor.untyped_storage()))
         return value if value is not None and value.origin() is storage else None
 
     def on(self, storage: torch.UntypedStorage) -> Value | None:
         """As `find`, by the storage itself."""
-        value = self.current.get(id(storage))
+        value = self._current.get(id(storage))
         return value if value is not None and value.origin() is storage else None
 
-    def add(
-        self, tensor: Tensor, previous: Value | None = None, backend: Backend | None = None
-    ) -> Value:
+    def add(self, tensor: Tensor, previous: Value | None = None) -> Value:
         """Start a value on the storage of `tensor`, which held `previous` until now."""
         storage, cursor = tensor.untyped_storage(), self._cursor
-        value = self.current[id(storage)] = Value(
+        value = self._current[id(storage)] = Value(
             len(self.values),
             storage.nbytes(),
             layout_of(tensor),
-            backend or backend_for(tensor.device),
+            backend_for(tensor.device),
             previous.origin if previous else weakref.ref(storage, self.freed.append),
             len(cursor.ops),
             cursor.block,
@@ -85,7 +82,7 @@ class Storages:
         """Note that `value`, whose storage has died, has been rebuilt in that of `tensor`."""
         origin = weakref.ref(storage := tensor.untyped_storage(), self.freed.append)
         self.loans.append(Loan(value, len(self._cursor.ops), value.origin, origin))
-        self.current[id(storage)], value.origin = value, origin
+        self._current[id(storage)], value.origin = value, origin
 
     def value_of(self, tensor: Tensor) -> Value:
         """The value that `tensor` holds now; a new external one if its storage is unknown."""
@@ -128,14 +125,14 @@ class Storages:
 
     def release_checkpoints(self) -> None:
         """Hold no activation. Only valid while autograd has saved none, so that none is needed."""
-        for value in [each for each in self.current.values() if not each.external]:
+        for value in [each for each in self._current.values() if not each.external]:
             value.store = RECOMPUTED
 
     def clear(self) -> None:
         """Forget every value."""
         for table in (self.values, self.inputs, self.overwritten, self.loans, self.replaced):
             table.clear()
-        self.current.clear()
+        self._current.clear()
 
 
 # %% ../../../nbs/source/04_engine/5_record/01_storages.ipynb #c3f24e45

@@ -57,7 +57,7 @@ class Tape:
         cursor, path, claim = self.cursor, self.path, self.claim
         cursor.advance()
         index = len(cursor.ops)
-        if path and (index >= len(path.program) or path.program[index].operator is not operator):
+        if path and (index >= len(path.operators) or path.operators[index] is not operator):
             self.leave_path()
         if self.path is None:
             cursor.checking |= operator not in self.known
