@@ -137,6 +137,8 @@ class ByPointer(torch.autograd.Function):
 
 
 READERS = {
+    "equal": lambda t: torch.tensor([torch.equal(t, t.detach() * 1), t.equal(torch.ones(t.shape))]),
+    "frexp": lambda t: t.frexp()[0],
     "argmax": lambda logits: logits[:, :-1].contiguous().argmax(-1),
     "a few rows": lambda logits: logits[0, :2].softmax(-1),
     "numpy": lambda logits: torch.from_numpy(logits.detach().numpy()),

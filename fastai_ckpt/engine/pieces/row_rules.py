@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from ...backends.registry import backend_for
+from ...compat.dispatch import schema_of
 from ...compat.tensors import tensors_in
 from ..operators.facts import Args, Kwargs, aten
 from .rows import Call, Formula, Source, Take, in_pieces
@@ -198,7 +199,8 @@ def apply_rule(func: Any, args: Args, kwargs: Kwargs, by_rows: ByRows, widening:
     _require(name in _POINTWISE or (torch.Tag.pointwise in func.tags and not name.endswith("_")))
     _require(kwargs.get("device") in (None, getattr(first, "device", None)))
     _require(kwargs.get("memory_format") not in (torch.channels_last, torch.channels_last_3d))
-    _require(torch.Tag.nondeterministic_seeded not in func.tags and name != "frexp")
+    _require(torch.Tag.nondeterministic_seeded not in func.tags)
+    _require([str(result.type) for result in schema_of(func).returns] == ["Tensor"])
     formula = call_of(functools.partial(func, **kwargs), _operands(args, by_rows))
     _require(name in _POINTWISE or not formula.exact)
     return formula
