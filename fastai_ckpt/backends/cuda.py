@@ -68,7 +68,10 @@ class CudaBackend(AcceleratorBackend):
         super().__init__(device)
         self._counters, self._crowded = _Counters(device), False
         self._split_again: Callable[[], object] | None = None
-        self._raw_stream = look_up("_C._cuda_getCurrentRawStream")
+        # It is asked at each op, so this goes straight to PyTorch's C code.
+        vars(self)["stream"] = functools.partial(
+            look_up("_C._cuda_getCurrentRawStream"), device.index
+        )
         self._sees_failures = torch.cuda.get_allocator_backend() == "native"
         if self._sees_failures:
             on_failed_allocation(self._note_failure)
@@ -113,9 +116,6 @@ class CudaBackend(AcceleratorBackend):
         ran_out = bool(self.failures) or not self._sees_failures
         no_engine = "unable to find an engine" in str(error).lower()
         return (ran_out and no_engine) or super().is_out_of_memory(error)
-
-    def stream(self) -> int:
-        return int(self._raw_stream(self.device.index))
 
     @contextmanager
     def drawing_from(self, generator: torch.Generator) -> Iterator[None]:

@@ -202,6 +202,8 @@ class ForwardPass:
         """Clean up at any point. With `undo`, put weights, buffers and generators back."""
         if self.is_over:
             return
+        with no_torch_function():
+            self.tape.catch_up()
         recording = self.close()
         with no_torch_function():
             if undo and self.tape.undo_log is not None:

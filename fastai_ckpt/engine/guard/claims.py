@@ -57,6 +57,8 @@ class Claim:
     position: int = 0  # the op that the forward or the backward pass has come to
     ledger: Ledger = field(default_factory=Ledger)
     held: list["weakref.ref[Value]"] = field(default_factory=list)  # kept, and perhaps droppable
+    # If the pass ran in a frame: makes the recipes of the values that it keeps, and lists those.
+    complete: Callable[[], list[Value]] | None = None
     thread: int = field(default_factory=threading.get_ident)
     number: int = field(default_factory=_numbers.__next__)
 
@@ -92,8 +94,15 @@ class Claim:
             if self.limit is not None and value.nbytes > self.scale * self.limit.largest:
                 self.scale = value.nbytes / self.limit.largest
 
+    def catch_up(self) -> None:
+        """Make sure that each kept value that can have a recipe has it."""
+        if self.complete is not None:
+            self.held += map(weakref.ref, self.complete())
+            self.complete = None
+
     def kept(self) -> list[Value]:
         """The values that it has in memory now."""
+        self.catch_up()
         values = {value: None for reference in self.held if (value := reference()) is not None}
         kept = [value for value in values if value.store.tensor is not None]
         self.held = list(map(weakref.ref, kept))

@@ -59,7 +59,13 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.add_.Tensor: Tensor.add_,
     aten.addmm.default: torch.addmm,
     aten.bmm.default: torch.bmm,
+    aten.clone.default: torch.clone,
     aten.convolution.default: torch.convolution,
+    aten.cudnn_batch_norm.default: torch.cudnn_batch_norm,
+    aten.empty_like.default: torch.empty_like,
+    aten.select.int: torch.select,
+    aten.silu.default: torch.nn.functional.silu,
+    aten.unsqueeze.default: torch.unsqueeze,
     aten.expand.default: Tensor.expand,
     aten.gelu.default: torch.nn.functional.gelu,
     aten.mm.default: torch.mm,
@@ -95,6 +101,7 @@ class Operator:
     func: Callable[..., Any]
     name: str
     is_view: bool = False
+    only_views: bool = False  # and its result is dense, and it neither detaches nor reshapes
     detaches: bool = False  # its view shares the version counter, but may outlive its base
     reshapes: bool = False  # it changes a layout in place, and with it the version
     replayable: bool = False
@@ -202,7 +209,8 @@ def _of_aten(func: Any, name: str, writes: tuple[tuple[int, str], ...], makes: b
     reshapes = torch.Tag.inplace_view in tags and not name.startswith("resize")
     if func.is_view or reshapes or name in _METADATA_ONLY:
         detaches = name == "detach" or func is aten.view.dtype
-        return Operator(kernel, name, is_view=True, detaches=detaches, reshapes=reshapes)
+        plain = not (detaches or reshapes or name.startswith(("_conj", "_neg", "_nested")))
+        return Operator(kernel, name, True, plain, detaches, reshapes)
     in_place = name.endswith("_") and writes == ((0, "self"),)
     stem = name[:-1] if in_place else name
     random = torch.Tag.nondeterministic_seeded in tags

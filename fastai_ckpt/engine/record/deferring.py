@@ -235,13 +235,13 @@ class Deferrer:
         if (name := operator.name) not in _STAGES:
             is_product = name in ("mm", "addmm") and self._deferral.defers_product(*args[-2:])
             return is_product and self._may_defer(args[-2], True)
+        if self._deferral.first_stage > _STAGES[name]:
+            return False
         if name != "_log_softmax":
             wanted = isinstance(args[0], Tensor) and self._deferral.is_logits(args[0])
         else:
             wanted = is_large(args[0].numel() * args[0].itemsize)
-        if not (
-            wanted and self._deferral.first_stage <= _STAGES[name] and self._may_defer(args[0])
-        ):
+        if not (wanted and self._may_defer(args[0])):
             return False
         backward = self._tape.backward
         backward.deferred_from = min(backward.deferred_from, _STAGES[name])
@@ -251,6 +251,7 @@ class Deferrer:
         """Whether our own hooks will save `tensor`, and it is small or an activation."""
         if not is_plain(tensor):
             return False
+        self._tape.catch_up()
         value = self._tape.storages.find(tensor)
         usual = torch.is_grad_enabled() and outside_custom_function() and not self._evaluating
         ours = active_pack_hook() == self._pack

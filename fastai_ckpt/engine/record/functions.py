@@ -7,11 +7,13 @@ __all__ = ["Forward", "Functions", "Made"]
 
 # %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #724a2229
 import enum
+import functools
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import torch
@@ -140,12 +142,19 @@ def _can_restore(tape: Tape, olds: list[Value | None], written: set[int]) -> boo
     return rebuildable and {*changed} == {olds[at] if at < len(olds) else None for at in written}
 
 
-# %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #abceb955
-def _foreign_functions(kind: Any = torch.autograd.Function) -> Iterator[Any]:
-    for function in kind.__subclasses__():
-        if is_foreign_function(function) and type(vars(function).get("forward")) is staticmethod:
-            yield function
-        yield from _foreign_functions(function)
+# %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #383ba814
+@functools.lru_cache(1)
+def _foreign_among(functions: tuple[Any, ...]) -> list[Any]:
+    foreign = filter(is_foreign_function, functions)
+    return [each for each in foreign if type(vars(each).get("forward")) is staticmethod]
+
+
+# %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #ac1b6aa9
+def _foreign_functions() -> list[Any]:
+    functions = level = [torch.autograd.Function]
+    while level := [*chain.from_iterable(map(type.__subclasses__, level))]:
+        functions = functions + level
+    return _foreign_among(tuple(functions))
 
 
 # %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #f404ec1d
@@ -203,8 +212,8 @@ class _Calls:
         self._tape, self._recipes, self._results, self._unseen = tape, recipes, results, unseen
 
     def run(self, name: str, forward: Callable[..., Any], given: Args) -> Any:
-        tape = self._tape
         with no_torch_function():
+            (tape := self._tape).catch_up()
             call = _Call(tape, name, forward, given)
         outputs, repeatable = call.run(tape, lambda: forward(*given))
         if tape.backward.meanwhile is None:  # the pass has stood down

@@ -9,7 +9,7 @@ __all__ = ["InnerBackward"]
 from torch import Tensor
 
 from ...compat.autograd import after_backward, in_backward
-from ...compat.dispatch import unobserved
+from ...compat.dispatch import no_torch_function, unobserved
 from ..layouts import on_storage
 from ..replay.rebuild import rebuild, recipes_for
 from ..schedule import RECOMPUTE_EACH_USE, RECOMPUTE_ONCE
@@ -37,6 +37,11 @@ class InnerBackward:
     def __init__(self, tape: Tape) -> None:
         self._tape = tape
         self._lent: dict[Value, Store] = {}  # each with the store that it had
+
+    def catch_up(self) -> None:
+        """Give each save its value."""
+        with no_torch_function():
+            self._tape.catch_up()
 
     def fetch(self, value: Value) -> Tensor:
         """A tensor that holds `value`."""

@@ -48,7 +48,7 @@ class Lookout:
         with no_torch_function():
             if not is_weight(tensor) and has_storage(tensor):
                 self._count(tensor.untyped_storage())
-            return as_it_is(self._tape, tensor)
+            return as_it_is(self._tape.backward, self._tape.cursor.block, tensor)
 
     def _count(self, storage: torch.UntypedStorage) -> None:
         if (address := storage.data_ptr()) not in self._counted:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 from ...backends.base import Backend
 from ..operators.facts import Operator
 from ..values import Op
+from .program import Program
 
 
 # %% ../../../nbs/source/04_engine/5_record/00_path.ipynb #8be87509
@@ -33,6 +34,7 @@ class Path:
     operators: list[Operator]
     boundaries: list[Boundary]
     hash: int  # of the operators, their wiring and what autograd saves
+    program: Program | None = None
 
 
 # %% ../../../nbs/source/04_engine/5_record/00_path.ipynb #8cf2f644

@@ -6,7 +6,8 @@
 __all__ = ["Recorder"]
 
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #0316283e
-from typing import Any
+import functools
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -19,11 +20,10 @@ from fastai_ckpt.compat.autograd import (
 )
 
 from ...backends.instruments import Meter, counting
-from ...backends.registry import is_plain
+from ...backends.registry import HOST, is_plain
 from ...compat.dispatch import no_torch_function
 from ...compat.observer import Observer
-from ...compat.tensors import tensors_in
-from ..guard.room import give_way
+from ...compat.tensors import is_weight, tensors_in
 from ..layouts import layout_of
 from ..operators.facts import Args, Kwargs, Operator, describe
 from ..operators.fallbacks import EngineChoice
@@ -32,24 +32,19 @@ from ..operators.replayable import COMPILED, barred
 from ..pieces.deferred import Deferred
 from ..replay.saves import unpack
 from ..values import Op
-from .checks import Checks, drew_alone, run_once
+from .checks import DISTURBED, Checks, drew_alone, make_way_after, run_once
 from .deferring import NOTHING, Deferral, Deferrer
+from .follower import Follower, can_follow
+from .frame import Frame
 from .functions import Functions
 from .inner_backward import InnerBackward
+from .program import Written, instruction_for, with_outputs
 from .recipes import RecipeWriter, backend_of_call, obstacle_to
-from .results import Results, Written
+from .results import Results
 from .saver import Saver
 from .tape import Tape
 from .unseen import KnownWrites, UnseenWrites
 from .writes import before_view, before_write
-
-
-# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #6565d471
-def _can_retry(tape: Tape, op: Op, args: Args, kwargs: Kwargs) -> bool:
-    """Whether an op that failed has changed nothing. Only ATen's are known not to."""
-    written, log = op.operator.written(args, kwargs), tape.undo_log
-    unchanged = not written or (log is not None and all(map(log.is_unchanged, written)))
-    return unchanged and not op.operator.foreign
 
 
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #43a08060
@@ -74,10 +69,7 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
         else:
             result = operator.func(*args, **kwargs)
     except RuntimeError as error:
-        if not (op.backend.is_out_of_memory(error) and _can_retry(tape, op, args, kwargs)):
-            raise
-        tape.guard()
-        if not give_way(tape.claim, failures):
+        if not make_way_after(error, tape, op, args, kwargs, failures):
             raise
     else:
         if operator.convolves and op.backend.falls_back:
@@ -98,7 +90,7 @@ def _late_obstacle(op: Op, args: Args, kwargs: Kwargs, result: Any) -> str:
     if drew_alone(op, args, kwargs, result):
         return ""
     op.func = None
-    return "another thread drew from its generator at the same time"
+    return DISTURBED
 
 
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #324b3e74
@@ -134,7 +126,57 @@ def _stand_in_for_meters(meters: list[Meter]) -> None:
         meters.append(meter)
 
 
-# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #6c64c043
+# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #db3778ac
+class _Writer:
+    """Runs each op that no follower has run, and puts it on `tape`."""
+
+    def __init__(
+        self, tape: Tape, keep_all: str, checks: Checks, deferrer: Deferrer, known: KnownWrites
+    ) -> None:
+        self._tape, self._keep_all, self._checks = tape, keep_all, checks
+        self._sources, self._first_flags = deferrer.sources, dict[object, object]()
+        self.recipes, self.unseen = RecipeWriter(tape), UnseenWrites(tape, known)
+        self.results = Results(tape, self.unseen)
+
+    def record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        self.unseen.before_op(args, kwargs)
+        op, first_slot = (tape := self._tape).begin(operator), len(self._tape.storages.values)
+        op.backend = backend_of_call(args, kwargs)
+        writes = operator.writes or operator.statistics
+        written = _written(tape, operator, args, kwargs) if writes else ()
+        obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
+        obstacle = obstacle or self.recipes.write(op, args, kwargs)
+        instruction = self._is_drafted(op, written) and instruction_for(
+            op, args, kwargs, written, tape.saves.of, first_slot
+        )
+        for tensor, old in written:
+            self._sources.before_write(tensor)
+            before_write(tape, old, tensor)
+        result = _run(tape, self._checks, op, args, kwargs)
+        if not obstacle and (op.func is None or op.random is not None):
+            obstacle = _late_obstacle(op, args, kwargs, result)
+        if written:
+            self.results.add_written(op, args, written, obstacle)
+        if not operator.in_place:
+            self.results.add_made(op, args, tensors_in(result), obstacle)
+        instruction = instruction and with_outputs(instruction, op, result, tape.storages.values)
+        if instruction and tape.draft is not None:
+            tape.draft.instructions.append(instruction)
+        tape.cursor.ops.append(op)
+        return result
+
+    def _is_drafted(self, op: Op, written: Written) -> bool:
+        """Whether a program has come as far as `op`, with one device, flags and set of weights."""
+        tape = self._tape
+        if tape.draft is None or len(tape.draft.instructions) != op.index or self._keep_all:
+            return False
+        if any(tape.backward.weights.include(tensor.untyped_storage()) for tensor, _ in written):
+            return False
+        same_flags = not op.func or self._first_flags.setdefault(op.backend, op.flags) is op.flags
+        return same_flags and op.backend in (tape.claim.backend, HOST)
+
+
+# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #6c0c5b20
 class Recorder(Observer):
     """Writes this thread's operators to `tape`. `keep_all` is a reason to replay none of them."""
 
@@ -149,23 +191,30 @@ class Recorder(Observer):
         known: KnownWrites | None = None,
     ) -> None:
         super().__init__()
-        self._tape, self._keep_all = tape, keep_all
-        self._recipes, self._checks = RecipeWriter(tape), Checks(trying, deferral)
-        self._saver, self._meters = Saver(tape), list[Meter]()
-        self.before_swap = self._saver.before_swap
-        self._unseen = UnseenWrites(tape, known or KnownWrites())
-        self._results = Results(tape, self._unseen)
-        self._functions = Functions(tape, self._recipes, self._results, self._unseen)
-        self._deferrer = Deferrer(tape, deferral, self, self._saver.pack)
-        self.would_defer, self.abandon = self._deferrer.would_defer, self._deferrer.sources.abandon
+        self._saver, self._meters, self._known = Saver(tape), list[Meter](), known or KnownWrites()
+        self._tape, self._keep_all, self.before_swap = tape, keep_all, self._saver.before_swap
+        deferrer = self._deferrer = Deferrer(tape, deferral, self, self._saver.pack)
+        self.would_defer, self.abandon = deferrer.would_defer, deferrer.sources.abandon
+        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, self._known)
+        self._functions = Functions(tape, writer.recipes, writer.results, writer.unseen)
+        self._writer, self._follower = writer, cast(Follower | None, None)
 
     def start(self) -> None:
+        tape = self._tape
+        if can_follow(tape) and not (self._known.delays or self._known.cycles):
+            self._follower = Follower(tape)
+            tape.expand = functools.partial(self._take_over, self._follower.frame, whole=True)
+            self._saver.by_program = self._follower.saves.pack
         _stand_in_for_meters(self._meters)
         super().start()
-        self._tape.backward.meanwhile = InnerBackward(self._tape).fetch
+        tape.backward.meanwhile = InnerBackward(tape)
         push_saved_hooks(self._saver.pack, unpack)
         if not self._keep_all:
             self._functions.start()
+
+    def _take_over(self, frame: Frame, whole: bool) -> None:
+        self._follower = self._saver.by_program = None
+        frame.expand(self._tape, whole)
 
     def stop(self) -> None:
         self._functions.stop()
@@ -177,55 +226,51 @@ class Recorder(Observer):
         self._tape.backward.meanwhile = None
         self._saver.recent.clear()
         with no_torch_function():
+            if self._follower is not None and self._follower.went_as_planned():
+                self._take_over(frame := self._follower.frame, whole=False)
+                self._tape.claim.complete = frame.complete
+            else:
+                self._tape.catch_up()
             self._deferrer.sources.finish()
-            self._unseen.finish()
+            self._writer.unseen.finish()
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
     ) -> Any:
-        operator = describe(func)
+        operator, kwargs = describe(func), kwargs or {}
         with no_torch_function():
-            simple = operator.is_view and not (operator.detaches or operator.reshapes)
-            if simple and not (types or kwargs) and outside_custom_function():
-                return operator.func(*args)
+            if operator.only_views and not types and outside_custom_function():
+                return operator.func(*args, **kwargs)
+            if self._follower and self._follower.resized and not types:
+                self._deferrer.begins(operator, args)  # if it does, that ends the frame
+            if self._follower and not types:
+                result = self._follower.run(operator, args, kwargs)
+                if result is not NotImplemented:
+                    return self._count(operator, args, result) if self._meters else result
+                if operator.detaches and is_weight(args[0]):
+                    return operator.func(*args, **kwargs)
+            self._tape.catch_up()
             if Deferred in types if types else self._deferrer.begins(operator, args):
-                return self._deferrer.run(func, args, kwargs or {})
-            return self.observe(operator, args, kwargs or {})
+                return self._deferrer.run(func, args, kwargs)
+            return self.observe(operator, args, kwargs)
 
     def observe(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Run a call, and write it down."""
         if self._tape.cursor.muted and not torch.is_grad_enabled():
             return operator.func(*args, **kwargs)
-        if not operator.is_view:
-            idle = operator.overwrites and _copies_onto_itself(operator, args)
-            return args[0] if idle else self._record(operator, args, kwargs)
-        _before_view(self._tape, self._unseen, operator, args[0])
-        return operator.func(*args, **kwargs)
-
-    def _record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        self._unseen.before_op(args, kwargs)
-        op = (tape := self._tape).begin(operator)
-        op.backend = backend_of_call(args, kwargs)
-        writes = operator.writes or operator.statistics
-        written = _written(tape, operator, args, kwargs) if writes else ()
-        obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
-        obstacle = obstacle or self._recipes.write(op, args, kwargs)
-        for tensor, old in written:
-            self._deferrer.sources.before_write(tensor)
-            before_write(tape, old, tensor)
+        if operator.is_view:
+            _before_view(self._tape, self._writer.unseen, operator, args[0])
+            return operator.func(*args, **kwargs)
+        if operator.overwrites and _copies_onto_itself(operator, args):
+            return args[0]
         if operator.convolves:
             self._saver.release_unread_input(args[0], args[1])
-        result = _run(tape, self._checks, op, args, kwargs)
-        if not obstacle and (op.func is None or op.random is not None):
-            obstacle = _late_obstacle(op, args, kwargs, result)
-
-        if written:
-            self._results.add_written(op, args, written, obstacle)
-        if not operator.in_place:
-            results = tensors_in(result)
-            for meter in () if operator.writes or operator.name == COMPILED else self._meters:
-                meter.count_op(operator.name, args, results)
-            self._results.add_made(op, args, results, obstacle)
-        tape.cursor.ops.append(op)
+        result = self._writer.record(operator, args, kwargs)
         self._saver.recent.clear()
+        return self._count(operator, args, result)
+
+    def _count(self, operator: Operator, args: Args, result: Any) -> Any:
+        for meter in self._meters:
+            if not (operator.writes or operator.name == COMPILED):
+                meter.count_op(operator.name, args, tensors_in(result))
         return result

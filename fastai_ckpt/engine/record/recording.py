@@ -26,7 +26,7 @@ from fastai_ckpt.engine.schedule import (
 
 from ...backends.autocast import Autocast
 from ...compat.autograd import next_sequence_nr
-from ...compat.tensors import alias, bytes_of, is_freed, is_shared, version
+from ...compat.tensors import alias, is_freed, is_shared, version
 from ..fingerprints import fingerprint
 from ..guard.room import plan_fits
 from ..layouts import on_storage
@@ -36,6 +36,7 @@ from ..replay.saves import Save
 from ..stores import RECOMPUTED, Offloaded, Packed
 from ..values import Op, Value
 from .path import Path
+from .program import slot_for
 from .storages import STILL_HELD, Loan
 from .tape import Tape
 
@@ -112,18 +113,22 @@ def _cached_casts(values: Sequence[Value]) -> set[Value]:
 def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) -> Recording:
     """Take stock at the end of the forward pass. If `cautious`, autocast may outlast the step."""
     cursor, storages, saves = tape.cursor, tape.storages, tape.saves.alive()
+    if (program := tape.draft) is not None:
+        program.slots[:] = [slot_for(value, tape.saves.of) for value in storages.values]
     casts = set() if cautious else _cached_casts(storages.values)
     for save in saves:
         save.watch()
         if save.value not in casts:
             _keep_what_is_held(tape, save)
     saved = {save.value for save in saves if save.value is not None}
-    taken = hash((*cursor.trail, *[save.value and save.signs_only for save in saves]))
+    signs = [save.value and save.signs_only for save in saves]
+    # A pass that is still in its frame has kept to its program, and most of it isn't on the tape.
+    taken = tape.path.hash if tape.path and tape.expand else hash((*cursor.trail, *signs))
     if (path := tape.path) is None or path.hash != taken:
         tape.leave_path()
-        path = Path([op.operator for op in cursor.ops], cursor.boundaries, taken)
+        path = Path([op.operator for op in cursor.ops], cursor.boundaries, taken, program)
     claim = tape.claim
-    claim.position, claim.replays_left = len(cursor.ops), _THRASHING * len(cursor.ops)
+    claim.position, claim.replays_left = len(path.operators), _THRASHING * len(path.operators)
     if claim.guarded or claim.limit is None:
         claim.saved = sum(value.nbytes for value in saved)
     if claim.limit is not None and not claim.measured:
@@ -136,7 +141,6 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
         # What is rebuilt from it is checked. Another library's operator is to be named, though.
         if value not in saved and not (value.recipe and value.recipe.operator.foreign):
             value.fingerprint = None
-    originals = tape.undo_log.originals.values() if tape.undo_log and not tape.path else ()
     return Recording(
         path,
         cursor.presumed,
@@ -152,7 +156,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
         casts,
         storages.freed,
         range(tape.first_node, next_sequence_nr()),
-        bytes_of(original for _, original in originals),
+        tape.undo_log.nbytes if tape.undo_log else 0,
         tape.backward,
     )
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...backends.registry import backend_for
-from ...compat.tensors import alias, base_of, is_weight, tensors_sharing
+from ...compat.tensors import alias, base_of, is_weight
 from ..layouts import Layout, copy_of, layout_of
 from ..stores import RECOMPUTED, Kept
 from ..values import Value
@@ -123,10 +123,22 @@ class Storages:
         value.readers += 1
         return value, self.use(value, tensor)
 
-    def release_checkpoints(self) -> None:
-        """Hold no activation. Only valid while autograd has saved none, so that none is needed."""
-        for value in [each for each in self._current.values() if not each.external]:
+    def release_checkpoints(self) -> bool:
+        """Hold no activation, since autograd has saved none. Return whether any was held."""
+        held = [v for v in self._current.values() if not v.external and v.store is not RECOMPUTED]
+        for value in held:
             value.store = RECOMPUTED
+        return bool(held)
+
+    def restore(self, values: list[Value]) -> None:
+        """Have just these `values`, which were made elsewhere, and which come in their order."""
+        self.values[:], latest = values, dict[int, Value]()
+        for value in values:
+            if (previous := latest.get(id(value.origin))) is not None:
+                self.overwritten[previous] = value.born
+            latest[id(value.origin)] = value
+            if (storage := value.origin()) is not None:
+                self._current[id(storage)] = value
 
     def clear(self) -> None:
         """Forget every value."""
@@ -136,7 +148,7 @@ class Storages:
 
 
 # %% ../../../nbs/source/04_engine/5_record/01_storages.ipynb #c3f24e45
-LastLook = Callable[[Value, torch.UntypedStorage], object]
+LastLook = Callable[[torch.UntypedStorage], bool]  # it says whether that is still to be dropped
 _AT_ONCE = 8  # storages that have outlived their tensor: how many to look at for each op
 
 
@@ -144,50 +156,36 @@ _AT_ONCE = 8  # storages that have outlived their tensor: how many to look at fo
 class Drops:
     """The storages of the saved activations that a forward pass is dropping."""
 
-    def __init__(self, storages: Storages) -> None:
-        self._storages = storages
+    def __init__(self) -> None:
         self._held: dict[int, torch.UntypedStorage] = {}  # by its id, which is its key below
         self._owners: dict[int, tuple[weakref.ref[Tensor], int]] = {}  # by the reference's id
-        self._dead: list[weakref.ref[Tensor]] = []  # a callback in Python would lose Ctrl-C
+        self.dead: list[weakref.ref[Tensor]] = []  # a callback in Python would lose Ctrl-C
         self._lingering: list[int] = []  # a detached twin, or NumPy, still uses these
 
     def __bool__(self) -> bool:
         """Whether any may be ready to go."""
-        return bool(self._dead or self._lingering)
-
-    @property
-    def ready(self) -> int:
-        """How many have lost their tensor since the last `release`."""
-        return len(self._dead)
+        return bool(self.dead or self._lingering)
 
     def add(self, tensor: Tensor) -> None:
         """Hold the storage of `tensor`."""
         if (key := id(storage := tensor.untyped_storage())) not in self._held:
-            self._held[key], owner = storage, weakref.ref(base_of(tensor), self._dead.append)
+            self._held[key], owner = storage, weakref.ref(base_of(tensor), self.dead.append)
             self._owners[id(owner)] = owner, key
 
     def release(self, last_look: LastLook) -> None:
         """Let go of the storages that nothing else holds, each after a `last_look`."""
         keys, self._lingering = self._lingering[:_AT_ONCE], self._lingering[_AT_ONCE:]
-        while self._dead:
-            keys.append(self._owners.pop(id(self._dead.pop()))[1])
+        while self.dead:
+            keys.append(self._owners.pop(id(self.dead.pop()))[1])
         for key in keys:
             # It outlives us if another tensor uses it, or if someone has the storage object.
-            if (value := self._let_go(key, last_look)) and (storage := value.origin()) is not None:
+            origin = weakref.ref(self._held[key])
+            if last_look(self._held.pop(key)) and (storage := origin()) is not None:
                 self._held[key] = storage
                 self._lingering.append(key)
 
     def release_all(self, last_look: LastLook) -> None:
         """Let go of everything. What outlives that isn't dropped, since its holder may write."""
-        self._lingering, self._owners, self._dead = [], {}, []
+        self._lingering, self._owners, self.dead = [], {}, []
         for key in list(self._held):
-            self._let_go(key, last_look)
-
-    def _let_go(self, key: int, last_look: LastLook) -> Value | None:
-        """Return the value on that storage, unless it has been kept after all."""
-        value = self._storages.on(storage := self._held.pop(key))
-        if value is None or value.recipe is None or value.store.tensor is not None:
-            return None
-        if not tensors_sharing(storage):
-            last_look(value, storage)
-        return value
+            last_look(self._held.pop(key))

@@ -7,7 +7,7 @@ __all__ = ["Tape"]
 
 # %% ../../../nbs/source/04_engine/5_record/03_tape.ipynb #628a9bf4
 import weakref
-from collections.abc import Container
+from collections.abc import Callable, Container
 
 from torch import Tensor
 
@@ -22,6 +22,7 @@ from ..schedule import KEEP, OFFLOAD, PACK, Schedule
 from ..stores import RECOMPUTED
 from ..values import Op, Value
 from .path import Cursor, Path
+from .program import Program
 from .storages import Drops, Storages
 from .undo import UndoLog
 
@@ -48,9 +49,30 @@ class Tape:
         self.outside_writes = 0  # by its ops, to tensors that are older than it
         self.cursor, self.backward = Cursor(), Backward(claim)
         self.storages, self.saves = Storages(self.cursor), SaveLog()
-        self.claim, self.drops = self.backward.claim, Drops(self.storages)
+        self.claim, self.drops = self.backward.claim, Drops()
         self.undo_log: UndoLog | None = None
         self.first_node, self._segment = next_sequence_nr(), 0
+        self.draft = None if path else Program([], [], [])  # for later passes on a new path
+        self.expand: Callable[[], None] | None = None  # while a frame has a part of the pass
+
+    def catch_up(self) -> None:
+        """Make sure that the whole pass so far is on the tape, and that the rest will be."""
+        if self.expand is not None:
+            self.expand()
+            self.expand = self.claim.complete = None
+
+    def resume(self, ops: list[Op], values: list[Value]) -> None:
+        """Carry on after these `ops` and `values`, which a frame has made."""
+        cursor = self.cursor
+        cursor.ops[:] = ops
+        self.storages.restore(values)
+        self.claim.held = [
+            weakref.ref(v) for v in values if v.recipe and v.store.tensor is not None
+        ]
+        self._segment = values[-1].segment if values else 0
+        cursor.advance()
+        if ops and ops[-1].block == cursor.block:
+            cursor.block_start = ops[-1].index - ops[-1].place
 
     def begin(self, operator: Operator) -> Op:
         """The op that is about to run. It joins the tape once it has."""
@@ -65,7 +87,8 @@ class Tape:
             raise CheckpointError(_TOO_LONG.format(self.max_ops))
         if cursor.segment != self._segment and not (self.saves.of or self.backward.bookmarks):
             self._segment = cursor.segment
-            self.storages.release_checkpoints()  # so far, a frozen body
+            if self.storages.release_checkpoints():  # so far, a frozen body
+                self.draft = None
         if claim.guarded:
             claim.position = index
             make_room(claim, claim.scaled(claim.needs(cursor.block).forward))
@@ -80,8 +103,7 @@ class Tape:
             claim.count_new(value)
         if self.path is None:
             return
-        # Smaller values keep a budget all the more, but maybe not a ratio.
-        if size != value.nbytes and (size < value.nbytes or (claim.limit and claim.limit.ratio)):
+        if size != value.nbytes:
             self.resize(value.nbytes / max(size, 1))
         if value.recipe is not None:
             fate = self.schedule.fates.get(value.index)
@@ -96,7 +118,10 @@ class Tape:
 
     def resize(self, growth: float) -> None:
         """Some value is `growth` times its planned size."""
-        if not (claim := self.claim).trusted:
+        claim = self.claim
+        if growth <= 1 and not (claim.limit and claim.limit.ratio):
+            return  # smaller values keep a budget all the more, but maybe not a ratio
+        if not claim.trusted:
             self.guard(measured=False)
         elif not claim.guarded and (claim.measured or growth > claim.scale):
             claim.measured, claim.scale = False, max(claim.scale, growth)
@@ -105,6 +130,7 @@ class Tape:
 
     def guard(self, measured: bool = True) -> None:
         """The plan alone may not keep the limit from here on. The pass may not be as `measured`."""
+        self.catch_up()
         (claim := self.claim).measured &= measured
         if claim.limit is not None and not claim.guarded:
             claim.guarded = True
@@ -121,6 +147,7 @@ class Tape:
 
     def leave_path(self) -> None:
         """The forward pass is not the planned one."""
+        self.catch_up()
         self.path, self.claim.trusted = None, False
         self.cursor.checking |= bool(self.saves.exposed)
         self.cursor.detour()
@@ -128,6 +155,7 @@ class Tape:
 
     def release(self) -> None:
         """Let go of everything, so that only what autograd's saves lead to stays alive."""
+        self.draft = self.expand = None
         self.cursor.ops.clear()
         self.storages.clear()
         self.saves, self.undo_log, self.claim = SaveLog(), None, Claim()

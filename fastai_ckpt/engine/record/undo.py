@@ -6,40 +6,86 @@
 __all__ = ["UndoLog"]
 
 # %% ../../../nbs/source/04_engine/5_record/02_undo.ipynb #fca30952
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+
+import torch
 from torch import Tensor, nn
 
 from ...backends.base import Backend
+from ...backends.registry import is_plain
 from ...compat.dispatch import unobserved
 from ...compat.modules import buffer_tables
-from ..layouts import copy_of
+from ..layouts import copy_of, layout_of, on_storage
 from ..operators.randomness import RandomState
 
+# %% ../../../nbs/source/04_engine/5_record/02_undo.ipynb #d21885f3
+_SMALL = 4096  # elements
 
-# %% ../../../nbs/source/04_engine/5_record/02_undo.ipynb #deb043cd
+
+# %% ../../../nbs/source/04_engine/5_record/02_undo.ipynb #b006c8d6
+def _joined(buffers: list[Tensor | None]) -> list[tuple[list[Tensor], Tensor]]:
+    """The small ones of `buffers` in groups, each with a copy that one kernel has made."""
+    groups = defaultdict[Hashable, list[Tensor]](list)
+    for each in buffers:
+        if type(each) is Tensor and (dim := each.dim()) < 2 and each.numel() <= _SMALL:
+            groups[dim, each.dtype, each.device, each.layout].append(each)
+    with unobserved(), torch.no_grad():
+        return [
+            (group, torch.cat(group) if group[0].dim() else torch.stack(group))
+            for group in groups.values()
+            if is_plain(group[0])
+        ]
+
+
+# %% ../../../nbs/source/04_engine/5_record/02_undo.ipynb #dab7167a
 class UndoLog:
     """The state of `modules`, and of all else that a forward pass changes, before it does."""
 
     def __init__(self, modules: list[nn.Module], backend: Backend) -> None:
-        self.random_states = [RandomState(backend.generator())]
-        self.originals: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor, and a copy of it
+        self.random_states, self.nbytes = [RandomState(backend.generator())], 0
         self._buffers = [(table, dict(table)) for table in buffer_tables(modules)]
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor, and a copy of it
+        self._groups: list[tuple[list[Tensor], Tensor]] = []
+
+    @functools.cached_property
+    def _small_buffers(self) -> set[int]:
+        """Their ids. Batch norms write hundreds, so all are copied at the first write."""
+        self._groups = _joined([each for _, table in self._buffers for each in table.values()])
+        self.nbytes += sum(copy.nbytes for _, copy in self._groups)
+        return {id(each) for group, _ in self._groups for each in group}
 
     def before_write(self, tensor: Tensor) -> None:
         """Copy the storage of `tensor`, unless that has been done."""
-        if (key := id(tensor.untyped_storage())) not in self.originals:
-            self.originals[key] = tensor, copy_of(tensor)
+        if id(tensor) in self._small_buffers:
+            return
+        if (key := id(storage := tensor.untyped_storage())) not in self._originals:
+            self._originals[key] = tensor, copy_of(tensor)
+            self.nbytes += storage.nbytes()
+
+    def _small_originals(self) -> Iterator[tuple[Tensor, Tensor]]:
+        for group, copy in self._groups:
+            sizes = [each.numel() for each in group]
+            if sum(sizes) == len(copy):  # or one has been resized
+                yield from zip(group, copy.split(sizes), strict=True)
 
     def is_unchanged(self, tensor: Tensor) -> bool:
         """Whether `tensor` is known to be as it was before the forward pass."""
-        _, original = self.originals.get(id(tensor.untyped_storage()), (None, None))
         with unobserved():
-            return original is not None and original.cpu().equal(tensor.cpu())
+            pairs = [*self._small_originals(), *self._originals.values()]
+            original = next((copy for each, copy in pairs if each is tensor), None)
+            return original is not None and original.cpu().flatten().equal(tensor.cpu().flatten())
 
     def undo(self) -> None:
         """Put everything back."""
         with unobserved():
-            for tensor, original in self.originals.values():
+            for tensor, original in self._originals.values():
                 tensor.untyped_storage().copy_(original.untyped_storage())
+            for tensor, original in self._small_originals():
+                on_storage(tensor.untyped_storage(), layout_of(tensor)).copy_(
+                    original.view_as(tensor)
+                )
         for state in reversed(self.random_states):
             state.restore()
         for table, before in self._buffers:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from ...backends.registry import is_plain
 from ...compat.autograd import outside_custom_function
-from ...compat.tensors import tensors_in
+from ...compat.tensors import tensors_in, tensors_sharing
 from ..fingerprints import Pair, differ, fingerprint
 from ..layouts import on_storage
 from ..operators.facts import Args, Kwargs, Operator
@@ -50,9 +50,9 @@ class KnownWrites:
 def _collect_garbage(tape: Tape, known: KnownWrites) -> None:
     """The cycle collector is paused while we record, so we run it once for each block."""
     if known.cycles or tape.cursor.checking:
-        before = len(tape.storages.freed), tape.drops.ready
+        before = len(tape.storages.freed), len(tape.drops.dead)
         gc.collect(0)
-        known.cycles |= before != (len(tape.storages.freed), tape.drops.ready)
+        known.cycles |= before != (len(tape.storages.freed), len(tape.drops.dead))
 
 
 # %% ../../../nbs/source/04_engine/5_record/05_unseen.ipynb #1832d4a1
@@ -124,10 +124,16 @@ class UnseenWrites:
             self._known.delays[_site(value)] = len(self._tape.cursor.ops) - value.born
             self._written.append((value, storage))
 
-    def _last_look(self, value: Value, storage: torch.UntypedStorage) -> None:
-        tape, op = self._tape, value.recipe
-        if op is None or not tape.saves.saves_of(value) or (value, storage) in self._written:
-            return
+    def _last_look(self, storage: torch.UntypedStorage) -> bool:
+        tape, value = self._tape, self._tape.storages.on(storage)
+        if value is None or (op := value.recipe) is None or value.store.tensor is not None:
+            return False
+        if (
+            tensors_sharing(storage)
+            or not tape.saves.saves_of(value)
+            or (value, storage) in self._written
+        ):
+            return True
         if value.fingerprint is None:
             value.fingerprint = fingerprint(storage, value.nbytes)
         elif tape.cursor.checking:
@@ -135,6 +141,7 @@ class UnseenWrites:
         else:  # it was packed when it was made, and may never be rebuilt
             pair = value.fingerprint, fingerprint(storage, value.nbytes), op.operator.name, op.block
             tape.backward.unverified.append(Pair(*pair))
+        return True
 
     def _follow_written(self) -> None:
         # In one order, so that a pass that finds them and one that expects them number alike.

@@ -51,7 +51,7 @@ class Backward:
         self.rebuild: Callable[..., Tensor] = rebuild  # a manager counts the calls
         self.substitutes: dict[int, Substitute] = {}  # by the sequence number of their node
         self.on_success: list[Callable[[], None]] = []
-        self.meanwhile: Callable[[Value], Tensor] | None = None  # rebuilds during the forward pass
+        self.meanwhile: Any = None  # an `InnerBackward`, which rebuilds during the forward pass
         self.expected = self.running = False
         self.deferred_from = 2  # the earliest stage on the way to a loss at which a formula began
         self.deferred_in_vain = False  # training needs the whole of a tensor that was deferred
@@ -91,7 +91,7 @@ class Backward:
             claim.guarded = True
         if not claim.guarded:
             claim.stop_waiting()
-            claim.settled = True
+            claim.settled, claim.complete = True, None
             for value in claim.kept():
                 value.recipe = None  # so that what it was made from can die
 
@@ -114,7 +114,11 @@ class Backward:
 
 # %% ../../../nbs/source/04_engine/3_replay/01_pending.ipynb #19e4d807
 def _pending_now() -> list[Backward]:
-    return [backward for reference in pending.valuerefs() if (backward := reference())]
+    """The waiting passes, each with all its recipes, and so with all that those read."""
+    backwards = [backward for reference in pending.valuerefs() if (backward := reference())]
+    for backward in backwards:
+        backward.claim.catch_up()
+    return backwards
 
 
 # %% ../../../nbs/source/04_engine/3_replay/01_pending.ipynb #2c9c13b4

@@ -9,7 +9,6 @@ __all__ = ["Save", "SaveLog", "Substituting", "standing_in", "substitute_here", 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -67,15 +66,10 @@ def substitute_here(substitutes: dict[int, Substitute]) -> None:
 
 
 # %% ../../../nbs/source/04_engine/3_replay/02_saves.ipynb #91bae440
-@dataclass(slots=True, weakref_slot=True, eq=False, repr=False)
 class Save:
     """One tensor that autograd saved. It dies with a branch of the graph that is discarded."""
 
-    backward: Backward
-    block: str
-    tensor: Tensor | None = None  # if it is simply held
-    witness: Tensor | None = None  # has its version counter
-    version: int = 0
+    # A pass makes hundreds, and most only hold a tensor, so the rest has defaults on the class.
     value: Value | None = None  # if it is an activation
     layout: Layout | None = None
     unwatched: "weakref.ref[Tensor] | None" = None  # the activation, until it needs a witness
@@ -91,6 +85,11 @@ class Save:
 
     outline: Outline | None = None  # if it is a deferred tensor
     parts: "Sequence[Save]" = ()  # and then, the saves of its sources
+
+    def __init__(self, backward: Backward, block: str, tensor: Tensor | None = None) -> None:
+        self.backward, self.block = backward, block
+        self.tensor = self.witness = tensor  # if it is simply held; and what has its version
+        self.version = 0 if tensor is None else version(tensor)
 
     def watch(self) -> None:
         """Follow the version from now on. Most saved tensors die unchanged, and never need to."""
@@ -181,6 +180,8 @@ def unpack(save: Save) -> Tensor:
         return save.tensor
     if save.blank is not None:
         return save.blank.make()
+    if save.value is None:
+        backward.meanwhile.catch_up()
     value = save.value
     assert value is not None and save.layout is not None
     if value.lent is not None:
@@ -190,14 +191,14 @@ def unpack(save: Save) -> Tensor:
     elif (stored := value.store.tensor) is not None:
         base = stored
     elif backward.meanwhile is not None:
-        base = backward.meanwhile(value)
+        base = backward.meanwhile.fetch(value)
     else:
         base = backward.rebuild(value)
     if save.snapshot is not None:
         compare(Pair(save.snapshot, value.fingerprint_of(base), "the head", save.block))
     if (save.read_before or save.saved_before) and is_foreign(running_node()):
         _lend(save, value, base)
-    return base if save.layout is value.layout else value.view(base, save.layout)
+    return value.view(base, save.layout)
 
 
 # %% ../../../nbs/source/04_engine/3_replay/02_saves.ipynb #87ee0066
