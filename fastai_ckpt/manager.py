@@ -101,7 +101,7 @@ class _Attachment:
     def _close(self) -> None:
         if self._open is not None:
             forward, step, _ = self._open
-            forward.detach()
+            forward.remove()
             step.stop()
         self._holdings.stored.clear()
         self._open = self._checkpointer.inspector = None

@@ -27,6 +27,7 @@ from .checkpointer.parallel import REPLICATE, RunReplica, replicate
 from .checkpointer.step import this_thread
 from .checkpointer.support import refuse_data_parallel
 from .compat.modules import all_modules, children_of
+from .compat.shadows import Shadow
 from .errors import positive_int
 from .report.plan import Plan
 from .strategies.base import Strategy
@@ -207,22 +208,25 @@ class CheckpointModule(nn.Module):
         return replicate(self, functools.partial(_run_wrapped, run))
 
 
-# %% ../nbs/source/11_module.ipynb #f42e0686
-class CheckpointedForward:
-    """Stands in for the `forward` of `model`."""
+# %% ../nbs/source/11_module.ipynb #7e1c878b
+class CheckpointedForward(Shadow):
+    """Stands in for the `forward` of `model`. Copies and pickles of the model keep it."""
 
     def __init__(self, model: nn.Module, checkpointer: Checkpointer) -> None:
-        self.model, self.checkpointer = model, checkpointer
-        self.shadowed = vars(model).get("forward")
+        super().__init__(model, "forward")
+        self.checkpointer = checkpointer
         _note_use()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "model" in state:  # format 1 or 2
+            state["owner"], state["name"] = state.pop("model"), "forward"
         vars(self).update(state)
         _note_use()
 
     @property
     def __wrapped__(self) -> Any:
-        return self.shadowed or functools.partial(type(self.model).forward, self.model)
+        """The same as a shadow's, in a form that `torch.compile` can trace."""
+        return self.shadowed or functools.partial(type(self.owner).forward, self.owner)
 
     def __getattr__(self, name: str) -> NoReturn:
         raise AttributeError(
@@ -230,37 +234,30 @@ class CheckpointedForward:
             "or torch.export, load its weights into a plain model, or use learn.export()."
         )
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if vars(self.model).get(REPLICATE) is refuse_data_parallel:  # as it was pickled
-            vars(self.model)[REPLICATE] = self.replicate
-        return self.checkpointer.run(self.model, self.__wrapped__, *args, **kwargs)
+    def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if vars(self.owner).get(REPLICATE) is refuse_data_parallel:  # format 1 or 2
+            vars(self.owner)[REPLICATE] = self.replicate
+        return self.checkpointer.run(self.owner, forward, *args, **kwargs)
 
     def replicate(self) -> nn.Module:
         """A copy of the model for `nn.DataParallel`, which checkpoints itself too."""
-        run = None if this_thread.governors else runner_of_replicas(self.checkpointer, self.model)
+        run = None if this_thread.governors else runner_of_replicas(self.checkpointer, self.owner)
         self.checkpointer.was_called = True
-        return replicate(self.model, run, self.shadowed)
+        return replicate(self.owner, run, self.shadowed)
 
     def attach(self) -> None:
         """Make the model checkpoint itself."""
-        vars(self.model).update({"forward": self, REPLICATE: self.replicate})
+        super().attach()
+        vars(self.owner)[REPLICATE] = self.replicate
 
-    def detach(self) -> None:
-        """Leave the model as it was."""
-        attributes = vars(self.model)
-        above = attributes.get("forward")
-        while isinstance(above, CheckpointedForward) and above is not self:
-            if above.shadowed is self:  # one that came later stays
-                above.shadowed = self.shadowed
-            above = above.shadowed
-        if above is self and self.shadowed is not None:
-            attributes["forward"] = self.shadowed
-        elif above is self:
-            del attributes["forward"]
-        if not isinstance(remaining := attributes.get("forward"), CheckpointedForward):
+    def remove(self) -> None:
+        """Leave the model as it was. Its replicas follow the `forward` that is now outermost."""
+        super().remove()
+        attributes = vars(self.owner)
+        if not isinstance(outermost := attributes.get("forward"), CheckpointedForward):
             attributes.pop(REPLICATE, None)
         elif REPLICATE in attributes:
-            attributes[REPLICATE] = remaining.replicate
+            attributes[REPLICATE] = outermost.replicate
 
 
 # %% ../nbs/source/11_module.ipynb #28440694
@@ -299,7 +296,7 @@ def without_checkpointing(model: nn.Module) -> Iterator[nn.Module]:
         for module in all_modules(model):
             while isinstance(forward := vars(module).get("forward"), CheckpointedForward):
                 forwards.append(forward)
-                forward.detach()
+                forward.remove()
             for name, child in children_of(module).items():
                 if isinstance(child, CheckpointModule):
                     wrappers.append((module, name, child))

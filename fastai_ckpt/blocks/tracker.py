@@ -17,8 +17,9 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
 from ..backends.registry import is_plain
-from ..compat.compiler import Intercept, compiled_call
+from ..compat.compiler import compiled_call
 from ..compat.dispatch import no_torch_function
+from ..compat.shadows import Shadow, wrap_method
 from ..compat.tensors import tensor_leaves
 from ..engine.record.tape import Tape
 from .shards import hook_units
@@ -31,7 +32,7 @@ Keeps = Callable[[Block, Structure], bool]
 # %% ../../nbs/source/05_blocks/02_tracker.ipynb #4e7d545b
 def _hooks_around_compiled(
     structure: Structure, hook: Callable[[nn.Module, tuple[Any, ...]], None]
-) -> Iterator[RemovableHandle | Intercept]:
+) -> Iterator[RemovableHandle | Shadow]:
     """Put `hook` on each unit, out of the compiler's sight: a hook would make it compile again."""
 
     def announce(module: nn.Module, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -41,7 +42,7 @@ def _hooks_around_compiled(
     inside = {part for module in structure.compiled for part in list(module.modules())[1:]}
     for module in {unit.module for unit in structure.units} - inside:
         if compiled_call(module):
-            yield Intercept(module, functools.partial(announce, module))
+            yield wrap_method(module, compiled_call(module), functools.partial(announce, module))
         else:
             yield module.register_forward_pre_hook(hook)
 
@@ -64,7 +65,7 @@ class BlockTracker:
         self._inner = {id(structure.modules[name]): name for name in inner}
         self._thread = threading.get_ident()
         self._counted: set[int] = set()  # modules that have their numbers, but that may yet run
-        self._hooks: list[RemovableHandle | Intercept] = []
+        self._hooks: list[RemovableHandle | Shadow] = []
         tape.cursor.block = structure.blocks[0].name
 
     def start(self, steady: bool) -> None:

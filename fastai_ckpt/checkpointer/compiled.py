@@ -21,9 +21,10 @@ from ..backends.autocast import Autocast
 from ..backends.registry import HOST
 from ..blocks.structure import Structure
 from ..compat.allocators import is_profiling
-from ..compat.compiler import Intercept, compiler_budget, forget_compiled
+from ..compat.compiler import compiled_call, compiler_budget, forget_compiled
 from ..compat.dispatch import no_autocast, no_torch_function
 from ..compat.modules import buffers_of
+from ..compat.shadows import Shadow, wrap_method
 from ..compat.tensors import bytes_of
 from ..engine.record.recording import Recording
 from ..engine.record.undo import UndoLog
@@ -165,11 +166,11 @@ class CompiledPass(ForwardPass):
             refuse_compile()
         super().__init__(scheduler, workload, structure, set(), None)
         self._structure, self._module, self._needed = structure, module, False
-        self._intercepts: list[Intercept] = []
+        self._shadow: Shadow | None = None
 
     def _start(self) -> None:
         super()._start()
-        self._intercepts.append(Intercept(self._module, self._call))
+        self._shadow = wrap_method(self._module, compiled_call(self._module), self._call)
 
     def _call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         call, settings = (
@@ -190,6 +191,7 @@ class CompiledPass(ForwardPass):
             return call()
 
     def close(self, outputs: object = None) -> Recording:
-        for intercept in self._intercepts:
-            intercept.remove()
+        if self._shadow is not None:
+            self._shadow.remove()
+        self._shadow = None  # it refers to this pass, and the cycle would keep the batch alive
         return super().close(outputs)

@@ -15,6 +15,7 @@ from typing import Any
 from torch import nn
 
 from ..blocks.structure import Structure
+from ..compat.shadows import beneath_shadows, wrap_method
 from ..engine.record.recording import Recording
 from ..measure.workload import Workload
 from .forward_pass import ForwardPass
@@ -66,14 +67,10 @@ class ParallelPass(ForwardPass):
     def _start(self) -> None:
         this_thread.running = self
         for module, run in self._runs.items():
-            attributes, shadowed = vars(module), vars(module).get("forward")
-            while hasattr(shadowed, "checkpointer"):  # the model's own checkpointing stands down
-                shadowed = shadowed.shadowed  # type: ignore[union-attr]
-            self._attached.callback(
-                attributes.update, {k: attributes[k] for k in {REPLICATE} & {*attributes}}
-            )
-            self._attached.callback(attributes.pop, REPLICATE, None)
-            attributes[REPLICATE] = functools.partial(replicate, module, run, shadowed)
+            # A replica skips the module's own checkpointing, since `run` takes its place.
+            plain = beneath_shadows(vars(module).get("forward"))
+            copy = functools.partial(replicate, module, run, plain)
+            wrap_method(module, REPLICATE, lambda _, copy=copy: copy(), self._attached)
 
     def close(self, outputs: object = None) -> Recording:
         self._attached.close()

@@ -17,34 +17,32 @@ from ..checkpointer.admission import beside_waiting
 from ..checkpointer.core import Checkpointer
 from ..checkpointer.step import this_thread
 from ..compat.compiler import compiled_call
+from ..compat.shadows import Shadow
 from ..module import CheckpointedForward
 
 # %% ../../nbs/source/14_integrations/extra_passes.ipynb #1971d709
 Record = Callable[[Callable[[], Any], object], Any]  # runs a forward pass, given its inputs
 
 
-# %% ../../nbs/source/14_integrations/extra_passes.ipynb #44262eb2
+# %% ../../nbs/source/14_integrations/extra_passes.ipynb #9faa6c24
 class ExtraPasses(CheckpointedForward):
     """Stands in for `forward` during one batch, and hands each call that trains to `record`."""
 
     def __init__(self, model: nn.Module, checkpointer: Checkpointer, record: Record) -> None:
-        self.model, self.checkpointer, self._record = model, checkpointer, record
-        self.shadowed = vars(model).get("forward")
+        Shadow.__init__(self, model, "forward")  # the model doesn't start to checkpoint itself
+        self.checkpointer, self._record = checkpointer, record
 
     def __reduce__(self) -> Any:
         """A copy of the model, such as a teacher, gets its own plain `forward`."""
-        if self.shadowed is not None:
-            return functools.partial, (self.shadowed,)
-        return functools.partial, (type(self.model).forward, self.model)
+        return functools.partial, (self.__wrapped__,)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        forward, scheduler = self.__wrapped__, self.checkpointer.scheduler
+    def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
-            return beside_waiting(scheduler, self.model, forward, args, kwargs)
+            return beside_waiting(self.checkpointer.scheduler, self.owner, forward, args, kwargs)
         if this_thread.running:
             return forward(*args, **kwargs)
         return self._record(functools.partial(forward, *args, **kwargs), [args, kwargs])
 
     def attach(self) -> None:
-        if not (isinstance(self.model, torch.jit.ScriptModule) or compiled_call(self.model)):
-            vars(self.model)["forward"] = self
+        if not (isinstance(self.owner, torch.jit.ScriptModule) or compiled_call(self.owner)):
+            Shadow.attach(self)

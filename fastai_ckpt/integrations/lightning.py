@@ -14,8 +14,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from ..compat.shadows import wrap_method
 from ..errors import CheckpointError
-from .loop import LoopCallback, wrap_method
+from .loop import LoopCallback
 
 
 # %% ../../nbs/source/14_integrations/lightning.ipynb #d128da6c

@@ -19,9 +19,10 @@ from transformers import Trainer, TrainerCallback
 from ..checkpointer.core import Checkpointer
 from ..checkpointer.step import this_thread
 from ..compat.modules import all_modules
+from ..compat.shadows import wrap_method
 from ..errors import CheckpointError
 from .extra_passes import ExtraPasses
-from .loop import LoopCallback, wrap_method
+from .loop import LoopCallback
 from .own_switch import OwnSwitch, switched_on
 
 # %% ../../nbs/source/14_integrations/transformers.ipynb #ef7cb7b7
@@ -85,7 +86,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
             wrap_method(trainer, "compute_loss", self._loss, stack)
             wrap_method(trainer.accelerator, "backward", self._backward, stack)
             if self._on:
-                stack.callback((extra := ExtraPasses(model, self._checkpointer, extra_pass)).detach)
+                stack.callback((extra := ExtraPasses(model, self._checkpointer, extra_pass)).remove)
                 extra.attach()
             self._passes = 0
             loss = self._batch(model, optimizer, holders, inputs, place, train, accumulates)

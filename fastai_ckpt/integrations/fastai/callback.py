@@ -91,7 +91,7 @@ class _Checkpointing(MemoryLog):
         if by_model or not (self.learn.training and checkpointer.strategy.drops):
             return run()
         extra = ExtraPasses(model, checkpointer, self._extra_pass)
-        within(extra.attach, run, extra.detach)
+        within(extra.attach, run, extra.remove)
 
     def around_batch(self, do_batch: Callable[[], None], loaded: list[Tensor]) -> None:
         learn = self.learn

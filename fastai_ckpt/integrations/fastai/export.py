@@ -24,8 +24,8 @@ def is_ours(item: object) -> bool:
 
 
 # %% ../../../nbs/source/14_integrations/fastai/00_export.ipynb #fa4d0cf7
-def export_without_us(export: Callable[..., Any], learn: Learner, *args: Any, **kwargs: Any) -> Any:
-    """Call its `export` while `learn` has no trace of fastai_ckpt."""
+def export_without_us(learn: Learner, export: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Call `export` while `learn` has no trace of fastai_ckpt."""
     attributes = vars(learn)
     names = [name for name, item in attributes.items() if is_ours(item)]
     modules = [key for key in ("model", "loss_func") if isinstance(attributes.get(key), nn.Module)]
@@ -47,7 +47,7 @@ def _cover_every_learner() -> None:
 
     @functools.wraps(export)
     def covered(self: Learner, *args: Any, **kwargs: Any) -> Any:
-        return export_without_us(export.__get__(self), self, *args, **kwargs)
+        return export_without_us(self, export.__get__(self), *args, **kwargs)
 
     Learner.export = covered
 

@@ -19,6 +19,7 @@ from ...backends.autocast import Autocast
 from ...backends.base import Backend
 from ...backends.registry import backend_of
 from ...compat.private import check_torch
+from ...compat.shadows import Shadow, beneath_shadows, wrap_method
 from ...compat.tensors import tensor_leaves
 from ...errors import BudgetError, CheckpointError
 from ...measure.workload import held_by
@@ -55,8 +56,8 @@ def _release_graph(learn: Learner) -> None:
 
 # %% ../../../nbs/source/14_integrations/fastai/01_learner.ipynb #e8591f96
 def _with_events(
-    original: Callable[..., None],
     learn: Learner,
+    original: Callable[..., None],
     f: Any,
     event_type: str,
     *args: Any,
@@ -84,24 +85,24 @@ def _with_events(
         raise
 
 
-# %% ../../../nbs/source/14_integrations/fastai/01_learner.ipynb #89eacef2
-def _unwrapped(attributes: dict[str, Any]) -> dict[str, Any]:
-    """A learner's `attributes` as they would be without our wrappers."""
-    ours = {name for name in _WRAPPERS if hasattr(attributes.get(name), "shadowed")}
-    restored = {name: attributes[name].shadowed for name in ours if attributes[name].shadowed}
-    return {name: item for name, item in attributes.items() if name not in ours} | restored
+# %% ../../../nbs/source/14_integrations/fastai/01_learner.ipynb #d116ea24
+def _getstate(learn: Learner, original: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """A copy must not call the wrappers of `learn`. Its own callback wraps it."""
+    state = dict(original())
+    for name in _WRAPPERS.keys() & state.keys():
+        if (own := beneath_shadows(state.pop(name))) is not None:
+            state[name] = own
+    return state
 
 
-# %% ../../../nbs/source/14_integrations/fastai/01_learner.ipynb #f64f739a
-def _remove_cb(original: Callable[[Any], object], learn: Learner, cb: Any) -> Learner:
+# %% ../../../nbs/source/14_integrations/fastai/01_learner.ipynb #7df577a4
+def _remove_cb(learn: Learner, original: Callable[[Any], object], cb: Any) -> Learner:
     original(cb)
     for callback in (remaining := callbacks_of(learn)):
         setattr(learn, callback.name, callback)  # the one that left took the shared name with it
-    if not remaining:
-        attributes = _unwrapped(vars(learn))
-        for name in vars(learn).keys() - attributes.keys():
-            delattr(learn, name)
-        vars(learn).update(attributes)
+    for name in () if remaining else _WRAPPERS:
+        if isinstance(shadow := vars(learn).get(name), Shadow):
+            shadow.remove()
     return learn
 
 
@@ -110,25 +111,8 @@ _WRAPPERS: dict[str, Callable[..., Any]] = {
     "_with_events": _with_events,
     "remove_cb": _remove_cb,
     "export": export_without_us,
-    # A copy must not call the original's wrappers. Its own callback wraps it.
-    "__getstate__": lambda original, _: _unwrapped(original()),
+    "__getstate__": _getstate,
 }
-
-
-# %% ../../../nbs/source/14_integrations/fastai/01_learner.ipynb #e303f5b7
-class _Wrapper:
-    """Stands in for the method `name` of one learner."""
-
-    def __init__(self, learn: Learner, name: str) -> None:
-        self._learn, self._name, self.shadowed = learn, name, vars(learn).get(name)
-        self.__doc__ = self.__wrapped__.__doc__
-
-    @property
-    def __wrapped__(self) -> Any:
-        return self.shadowed or getattr(type(self._learn), self._name).__get__(self._learn)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _WRAPPERS[self._name](self.__wrapped__, self._learn, *args, **kwargs)
 
 
 # %% ../../../nbs/source/14_integrations/fastai/01_learner.ipynb #0def3cae
@@ -140,8 +124,8 @@ class WrappingCallback(Callback):
 
     def _wrap(self) -> None:
         for name in _WRAPPERS if self.learn is not None else ():
-            if not hasattr(vars(self.learn).get(name), "shadowed"):
-                setattr(self.learn, name, _Wrapper(self.learn, name))
+            if not isinstance(vars(self.learn).get(name), Shadow):
+                wrap_method(self.learn, name, functools.partial(_WRAPPERS[name], self.learn))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, value)
