@@ -377,13 +377,8 @@ def test_ctrl_c_anywhere_leaves_nothing_behind(strategy):
     gc.collect()  # passes that other tests left waiting would add lines to this run alone
     firsts = fit_interrupted(learner())
     # Each line that starts or stops something, and a sample of the others.
-    delicate = {
-        "step",
-        "callback",
-        "memory_log",
-        "history",
-        "extra_passes",
-    }  # the manager's test has the rest
+    # The manager's test has the other modules.
+    delicate = {"step", "callback", "loop", "history", "shadows"}
     for number, ((file, line), count) in enumerate(firsts.items()):
         if number % 60 and (Path(file).stem not in delicate or strategy.plans):
             continue

@@ -45,7 +45,10 @@ class GradientCheckpointCallback(LoopCallback, Callback):
             else loops.manual_optimization
         )
         wrap_method(training, "run", functools.partial(self._train, trainer, module), stack)
-        wrap_method(loops.val_loop, "run", functools.partial(self._validate, module), stack)
+        validate = functools.partial(
+            self._validate, module, (), "Lower the batch size of its loader."
+        )
+        wrap_method(loops.val_loop, "run", validate, stack)
 
     def on_train_end(self, *_: Any) -> None:
         self._end_fit()
@@ -69,11 +72,9 @@ class GradientCheckpointCallback(LoopCallback, Callback):
             wrap_method(module, "training_step", checkpointed, stack)
             # Lightning frees the last step's gradients only after this forward pass.
             train = functools.partial(run, *args)
-            return self._batch(module, optimizer, holders, batch, place, train, accumulates=True)
-
-    def _validate(self, module: LightningModule, run: Callable[[], Any]) -> Any:
-        with self._validating(module, "Lower the batch size of its loader."):
-            return run()
+            return self._train_batch(
+                train, module, batch, optimizer, holders, place, accumulates=True
+            )
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         self._before_backward(loss)

@@ -21,8 +21,7 @@ from ..checkpointer.step import this_thread
 from ..compat.modules import all_modules
 from ..compat.shadows import wrap_method
 from ..errors import CheckpointError
-from .extra_passes import ExtraPasses
-from .loop import LoopCallback
+from .loop import ExtraPasses, LoopCallback
 from .own_switch import OwnSwitch, switched_on
 
 # %% ../../nbs/source/14_integrations/transformers.ipynb #ef7cb7b7
@@ -35,7 +34,7 @@ _UNSEEN = (
 
 # %% ../../nbs/source/14_integrations/transformers.ipynb #4f0e1e63
 def _calling_trainer() -> Trainer:
-    """A callback is given everything but its trainer, which alone can log and sees a whole step."""
+    """The trainer that is firing an event. We need it to wrap its steps, but it isn't passed."""
     frame = inspect.currentframe()
     while frame is not None:
         if isinstance(trainer := frame.f_locals.get("self"), Trainer):
@@ -51,14 +50,14 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
     It takes the arguments of fastai's callback. The model is not changed, so nor is what is saved.
     """
 
-    _passes = 0  # of the running step
-    _in_pass = False  # true even if that pass has stood down
+    _passes = 0  # forward passes in the running step so far
+    _in_pass = False  # stays true if the running pass stops recording
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, stack, self._switch = _calling_trainer(), self._begin_fit(), OwnSwitch()
         other = self.strategy.in_place_of_switch()
         if other is not self.strategy and switched_on(all_modules(trainer.model)):
-            self.strategy, self._checkpointer = other, Checkpointer(other)
+            self._checkpointer = Checkpointer(other)
         wrap_method(trainer, "training_step", functools.partial(self._step, trainer), stack)
         wrap_method(trainer, "evaluate", functools.partial(self._evaluate, trainer), stack)
         wrap_method(trainer, "log", self._log, stack)
@@ -89,7 +88,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
                 stack.callback((extra := ExtraPasses(model, self._checkpointer, extra_pass)).remove)
                 extra.attach()
             self._passes = 0
-            loss = self._batch(model, optimizer, holders, inputs, place, train, accumulates)
+            loss = self._train_batch(train, model, inputs, optimizer, holders, place, accumulates)
         if self._on and not self._passes:
             self._checkpointer.scheduler.warn_once(_UNSEEN)
         return loss
@@ -122,8 +121,8 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
     def _evaluate(
         self, trainer: Any, evaluate: Callable[..., Any], *args: Any, **kwargs: Any
     ) -> Any:
-        with self._validating(trainer.model, _SMALLER):
-            return evaluate(*args, **kwargs)
+        run = functools.partial(evaluate, *args, **kwargs)
+        return self._validate(trainer.model, (), _SMALLER, run)
 
     def _log(
         self, log: Callable[..., None], logs: dict[str, float], *args: Any, **kwargs: Any

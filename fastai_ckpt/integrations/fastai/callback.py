@@ -7,87 +7,116 @@ __all__ = ["GradientCheckpointCallback"]
 
 # %% ../../../nbs/source/14_integrations/fastai/05_callback.ipynb #82cd7861
 import functools
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
 from matplotlib.axes import Axes
 from torch import Tensor
 
-from ...checkpointer.core import Checkpointer, validating
+from fastai_ckpt.integrations.fastai.learner import (
+    WrappingCallback,
+    callbacks_of,
+    held_by_callbacks,
+)
+
+from ...backends.instruments import Residents
+from ...checkpointer.core import Checkpointer
 from ...checkpointer.forward_pass import ForwardPass
-from ...checkpointer.step import TrainingStep, within
+from ...checkpointer.step import within
 from ...checkpointer.support import check_supported
 from ...compat.modules import all_modules
+from ...compat.tensors import tensor_leaves
 from ...errors import CheckpointError
 from ...measure.workload import Loop
 from ...module import checkpointers_in
-from ...planning.memory import OptimizerMemory
-from ...report.plan import Plan
+from ...report.history import Bytes
 from ...report.plots import plot_history
-from ...strategies.base import Strategy
-from ...strategies.memory_aware import BestEffort, Choice, strategy_from
-from ..extra_passes import ExtraPasses
-from .learner import callbacks_of, held_by_callbacks
-from .memory_log import MemoryLog
-from .optimizers import measure_optimizer
+from ...strategies.memory_aware import BestEffort
+from ..loop import CallbackCore, ExtraPasses
+from .optimizers import measure_fastai_optimizer, state_of
 
 
-# %% ../../../nbs/source/14_integrations/fastai/05_callback.ipynb #ec02b4e8
-def _in_force(callback: "_Checkpointing") -> tuple[Checkpointer, bool]:
-    """The checkpointer that `callback` governs, and whether the model runs it itself."""
-    if callback.learn is None:
-        return callback._last_governed or callback._checkpointer, False
-    for each in reversed(callbacks_of(callback.learn)):
-        if each._chosen:
-            return each._checkpointer, False
-    own = checkpointers_in(all_modules(callback.learn.model))
-    return (own[0], True) if own else (callback._checkpointer, False)
+# %% ../../../nbs/source/14_integrations/fastai/05_callback.ipynb #20d3402c
+class _Logging(CallbackCore, WrappingCallback):
+    """Knows when a fit is running, and adds `peak_mem` to its epoch table."""
 
+    order = 55  # after Recorder has named its columns, before the loggers print them
 
-# %% ../../../nbs/source/14_integrations/fastai/05_callback.ipynb #8c54eae6
-class _Checkpointing(MemoryLog):
-    """Runs each training batch under the checkpointer that is in force."""
+    def around_fit(self, fit: Callable[[], None]) -> None:
+        try:
+            self._begin_fit()
+            fit()
+        finally:
+            self._end_fit()
 
-    _stateattrs = (*MemoryLog._stateattrs, "_running", "_optimizer", "_last_governed")
-    _running: ForwardPass | None = None
-    _optimizer: OptimizerMemory | None = None
-    _last_governed: Checkpointer | None = None  # for reading the plan after `fit(cbs=...)`
-    _checkpointer: Checkpointer
-    _chosen: bool  # its strategy was given, so it overrides the model's
-    enabled: bool
+    def _in_fit(self) -> bool:
+        """The events of a fit also fire in predict, validate, tta and summary, even during one."""
+        return self._wrappers is not None and not self.learn.lock.locked()
+
+    def _residents(self, loop: Loop) -> Residents:
+        # Callbacks hold tensors of single batches, which a meter must not keep alive.
+        learn = self.learn
+        return lambda: state_of(learn.opt)
+
+    def _has_column(self) -> bool:
+        return self._in_fit() and self.log_memory and hasattr(self.learn, "recorder")
 
     def before_fit(self) -> None:
-        if self._fitting and self.enabled:
-            checkpointer, by_model = _in_force(self)
+        if self._has_column():
+            names = self.learn.recorder.metric_names
+            names.insert(len(names) - self.learn.recorder.add_time, "peak_mem")
+
+    def before_epoch(self) -> None:
+        self._history.epoch_peak = math.nan
+
+    def after_validate(self) -> None:
+        if self._has_column() and "peak_mem" in self.learn.recorder.metric_names:
+            self.learn.recorder.log.append(Bytes(self._history.epoch_peak))
+
+
+# %% ../../../nbs/source/14_integrations/fastai/05_callback.ipynb #d22699d5
+class _Checkpointing(_Logging):
+    """Runs each training batch under the checkpointer that is in force."""
+
+    _measure_optimizer = staticmethod(measure_fastai_optimizer)
+    _stateattrs = ("_running", "_last_governed")
+    _running: ForwardPass | None = None
+    _last_governed: Checkpointer | None = None  # for reading the plan after `fit(cbs=...)`
+
+    def _in_force(self) -> tuple[Checkpointer, bool]:
+        """That of the last callback that was given a strategy, or else the model's, or our own."""
+        if self.learn is None:
+            return self._last_governed or self._checkpointer, False
+        for each in reversed(callbacks_of(self.learn)):
+            if each._chosen:
+                return each._checkpointer, False
+        own = checkpointers_in(all_modules(self.learn.model))
+        return (own[0], True) if own else (self._checkpointer, False)
+
+    def before_fit(self) -> None:
+        if self._wrappers is not None and self.enabled:
+            checkpointer, by_model = self._in_force()
             if checkpointer.strategy.drops:
                 check_supported(all_modules(self.learn.model))
             if not by_model:
                 checkpointer.bind(self.learn.model)
         super().before_fit()
 
-    def around_fit(self, fit: Callable[[], None]) -> None:
-        try:
-            self._optimizer = None
-            super().around_fit(fit)
-        finally:
-            self._optimizer = None
-
-    def _loop(self, loaded: Sequence[Tensor] = (), includes_loss: bool = True) -> Loop:
-        self._optimizer = self._optimizer or measure_optimizer(self.learn.opt)
-        others = functools.partial(held_by_callbacks, self.learn)
-        return Loop(self._optimizer, loaded, others, includes_loss)
+    def _learners_loop(self) -> Loop:
+        return self._loop_of(self.learn.opt, functools.partial(held_by_callbacks, self.learn))
 
     def _extra_pass(self, forward: Callable[[], Any], inputs: object) -> Any:
         if not (self.enabled and self.run and self._running is None and self._in_fit()):
             return forward()
-        loop = self._loop(includes_loss=False)
-        return _in_force(self)[0].record(self.learn.model, forward, inputs, loop)
+        self._learners_loop()  # a callback may call the model before the first batch starts
+        return self._forward(self.learn.model, forward, inputs, to_loss=False)
 
     def around_events(self, batch: Callable[[], None]) -> None:
         model, run = self.learn.model, functools.partial(super().around_events, batch)
-        checkpointer, by_model = _in_force(self)
+        checkpointer, by_model = self._in_force()
         if by_model or not (self.learn.training and checkpointer.strategy.drops):
             return run()
         extra = ExtraPasses(model, checkpointer, self._extra_pass)
@@ -98,18 +127,16 @@ class _Checkpointing(MemoryLog):
         training = learn.training and torch.is_grad_enabled()
         if not training and not self._in_fit():
             return do_batch()
-        loop, (checkpointer, by_model) = self._loop(loaded), _in_force(self)
-        self._last_governed = checkpointer
-        on = bool(training and self.enabled and checkpointer.strategy.drops)
+        loop, (checkpointer, by_model) = self._learners_loop(), self._in_force()
+        self._last_governed, batch = checkpointer, [learn.xb, learn.yb]
+        on, run = bool(training and self.enabled and checkpointer.strategy.drops), do_batch
         if on and not by_model:
-            do_batch = functools.partial(self._record, do_batch, checkpointer, loop)
-        step = TrainingStep(replaying=on, governing=not (on and by_model))
-        watching: AbstractContextManager[None] = nullcontext()
-        if self.enabled and not learn.training:
-            batch = [learn.xb, learn.yb]
-            watching = validating(checkpointer, learn.model, batch, loop, "Lower dls.valid.bs.")
-        with self._logged(loop.optimizer.workspace, on), watching:
-            within(step.start, do_batch, step.stop)
+            run = functools.partial(self._record, run, checkpointer, replace(loop, loaded=loaded))
+        elif not learn.training:
+            run = functools.partial(self._validate, learn.model, batch, "Lower dls.valid.bs.", run)
+        place = getattr(learn, "epoch", 0), learn.iter
+        stepping = loop.optimizer.workspace if learn.training else None
+        self._batch(run, learn.model, tensor_leaves(batch), loop, place, stepping, on, by_model)
 
     def _record(self, do_batch: Callable[[], None], checkpointer: Checkpointer, loop: Loop) -> None:
         forward = checkpointer.forward_pass(self.learn.model, [self.learn.xb, self.learn.yb], loop)
@@ -132,10 +159,12 @@ class _Checkpointing(MemoryLog):
             self._running.tracker.enter_loss()
 
     def after_loss(self) -> None:
+        learn = self.learn
         if (forward := self._running) is not None:
             self._running = None
-            forward.finish(self.learn.loss_grad if len(self.learn.yb) else self.learn.pred)
-        super().after_loss()
+            forward.finish(learn.loss_grad if len(learn.yb) else learn.pred)
+        if learn.training and len(learn.yb):
+            self._before_backward(learn.loss_grad)
 
 
 # %% ../../../nbs/source/14_integrations/fastai/05_callback.ipynb #3175aa59
@@ -150,35 +179,11 @@ class GradientCheckpointCallback(_Checkpointing):
     `log_memory`, the history has no memory figures.
     """
 
-    def __init__(
-        self,
-        strategy: Choice = None,
-        *,
-        budget: str | float | None = None,
-        ratio: float | None = None,
-        exact: bool = True,
-        offload: bool = True,
-        enabled: bool = True,
-        log_memory: bool = True,
-    ) -> None:
-        strategy = strategy_from(strategy, budget, ratio, exact, offload)
-        super().__init__(log_memory)
-        self.enabled, self._chosen = enabled, strategy is not None
-        self._checkpointer = Checkpointer(BestEffort() if strategy is None else strategy)
-
     def __setstate__(self, state: dict[str, Any]) -> None:
-        chosen = type(state["_checkpointer"].strategy) is not BestEffort  # as format 1 told it
+        chosen = (
+            type(state["_checkpointer"].strategy) is not BestEffort
+        )  # format 1 has no `_chosen`
         super().__setstate__({"_chosen": chosen, **state})
-
-    @property
-    def strategy(self) -> Strategy:
-        """The strategy in force."""
-        return _in_force(self)[0].strategy
-
-    @property
-    def plan(self) -> Plan | None:
-        """The plan of the last checkpointed batch, or `None` before the first. Print it."""
-        return _in_force(self)[0].scheduler.plan
 
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the memory of each batch, beside plain training's and the budget."""

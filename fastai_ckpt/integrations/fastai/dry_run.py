@@ -38,7 +38,7 @@ from ...planning.progress import Progress
 from ...strategies.memory_aware import MemoryAware
 from .batches import largest_batch, resized, samples_in
 from .export import is_ours
-from .optimizers import measure_optimizer
+from .optimizers import measure_fastai_optimizer
 
 
 # %% ../../../nbs/source/14_integrations/fastai/07_dry_run.ipynb #badab209
@@ -125,7 +125,7 @@ class DryRuns:
             optimizer = (
                 build(learn.splitter(learn.model), lr=learn.lr) if callable(build) else build
             )
-        self._optimizer = measure_optimizer(optimizer)
+        self._optimizer = measure_fastai_optimizer(optimizer)
         with _preserving(learn):
             self._batch = largest_batch(learn.dls.train)
         if self._batch is None:
