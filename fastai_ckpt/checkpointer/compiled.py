@@ -22,30 +22,28 @@ from ..backends.registry import HOST
 from ..blocks.structure import Structure
 from ..compat.allocators import is_profiling
 from ..compat.compiler import compiled_call, compiler_budget, forget_compiled
-from ..compat.dispatch import no_autocast, no_torch_function
+from ..compat.dispatch import no_autocast
 from ..compat.modules import buffers_of
 from ..compat.shadows import Shadow, wrap_method
 from ..compat.tensors import bytes_of
 from ..engine.record.recording import Recording
-from ..engine.record.undo import UndoLog
 from ..errors import BudgetError, RoundingWarning
 from ..measure.tally import Tally
 from ..measure.workload import Workload
 from ..planning.forecast import Forecast
-from ..planning.progress import Progress
 from ..report.plan import Plan
 from ..sizes import format_size
 from ..strategies.memory_aware import MemoryAware
 from .forward_pass import ForwardPass, roots_of
-from .preserve import preserved
+from .preserve import dry_run, forecast_of, preserved
 from .scheduler import Scheduler
 from .step import this_thread
 from .support import refuse_compile
 
 # %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #0f28f0b9
-_MOST = 0.8  # of the weights: a compiled module that has more is the whole model
-_LOW = 0.3  # the first setting to try for a budget that is no number
-_GROWTH = 1.1  # of the inputs, beyond which the setting is checked again
+_MOST = 0.8  # a compiled module with more than this share of the weights is the whole model
+_LOW = 0.3  # the first setting to try when the limit is not a number of bytes, such as "low"
+_GROWTH = 1.1  # a setting is checked again once the inputs have grown by this factor
 
 
 # %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #6bd0a836
@@ -57,20 +55,12 @@ def compiled_whole(structure: Structure) -> nn.Module | None:
     return None
 
 
-# %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #7913899f
+# %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #bab9f89c
 def _eager_forecast(workload: Workload, structure: Structure, call: Callable[[], Any]) -> Forecast:
-    """Measure `call` without the compiler, and put everything back."""
+    """Measure `call` without the compiler."""
     forward = ForwardPass(Scheduler(MemoryAware()), workload, structure, set(), None)
-
-    def measure() -> Forecast:
-        with torch.compiler.set_stance("force_eager"):
-            recording = forward.close(call())
-        with no_torch_function():
-            forecast = workload.forecast(recording, Progress())
-        forward.cancel(undo=True)
-        return forecast
-
-    return forward.run(measure)
+    with torch.compiler.set_stance("force_eager"):
+        return dry_run(forward, lambda: forecast_of(forward, call()))
 
 
 # %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #23783523
@@ -90,7 +80,6 @@ def _on_another_thread(work: Callable[[], int]) -> int:
 # %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #65870dc9
 def _peak_at(share: float, workload: Workload, call: Callable[[], Any]) -> int:
     """Compile `call` to keep `share` of its activations, and measure a step of it."""
-    log = UndoLog(workload.modules, workload.backend)
     weights = list({id(p): p for p in workload.parameters if p.requires_grad}.values())
 
     def step() -> None:
@@ -105,14 +94,10 @@ def _peak_at(share: float, workload: Workload, call: Callable[[], Any]) -> int:
             step()
             return gauge.lap()
 
-    for tensor in (*buffers_of(workload.modules), *workload.inputs):  # the model may write to them
-        log.before_write(tensor)
-    try:
-        step()  # which compiles, and tunes its kernels
+    with preserved([], [workload.backend], [*buffers_of(workload.modules), *workload.inputs]):
+        step()  # the first step compiles and tunes its kernels, so it is not measured
         occupied = workload.backend.gauges_on_own_thread and is_profiling()
         return _on_another_thread(measure) if occupied else measure()
-    finally:
-        log.undo()
 
 
 # %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #fa470851
@@ -173,20 +158,17 @@ class CompiledPass(ForwardPass):
         self._shadow = wrap_method(self._module, compiled_call(self._module), self._call)
 
     def _call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call, settings = (
-            functools.partial(compiled, *args, **kwargs),
-            self.scheduler.compiler_shares,
-        )
+        call = functools.partial(compiled, *args, **kwargs)
         if not torch.is_grad_enabled():
             return call()
-        checked, share = settings.get(self._key.kind, (None, 1.0))
+        checked, share = self.scheduler.compiler_shares.get(self._key.kind, (None, 1.0))
         if checked is None or self._key.growth_over(checked) > _GROWTH:
             self.workload.loop = replace(self.workload.loop, includes_loss=False)
-            with preserved(self.workload.modules, {HOST, self.workload.backend}):
+            with preserved(self.workload.modules, [self.workload.backend]):
                 forecast = _eager_forecast(self.workload, self._structure, call)
-                this_thread.running = self
+                this_thread.running = self  # the dry run cleared it
                 share = _choose_share(self.scheduler, self.workload, forecast, call, self._module)
-            settings[self._key.kind] = self._key, share
+            self.scheduler.compiler_shares[self._key.kind] = self._key, share
         with compiler_budget(share):
             return call()
 

@@ -18,7 +18,7 @@ import torch
 from fastai.torch_core import default_device
 
 from ..backends.base import Backend
-from ..backends.registry import HOST, backend_named
+from ..backends.registry import backend_named
 from ..checkpointer.preserve import preserved
 from ..compat.private import check_torch
 from ..errors import CheckpointError, CheckpointWarning
@@ -80,7 +80,7 @@ def check(device: str | torch.device | None = None) -> bool:
     print(describe_machine(backend), flush=True)
     if backend.half() is None:
         notes.append(f"Mixed precision was left out: we know of no fast kind on {backend.device}.")
-    with preserved([], {HOST, backend}), ExitStack() as stack:
+    with preserved([], [backend]), ExitStack() as stack:
         for flag, wanted in (("deterministic", True), ("benchmark", False)):
             stack.callback(setattr, torch.backends.cudnn, flag, getattr(torch.backends.cudnn, flag))
             setattr(torch.backends.cudnn, flag, wanted)

@@ -7,7 +7,6 @@ __all__ = ["DryRuns", "MemoryFinder", "training_backend"]
 
 # %% ../../../nbs/source/14_integrations/fastai/07_dry_run.ipynb #f4ebc604
 import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -18,26 +17,18 @@ from fastai.optimizer import SGD
 from fastai.torch_core import default_device, to_device
 from torch import Tensor, nn
 
-from fastai_ckpt.integrations.fastai.learner import (
-    WrappingCallback,
-    backend_of_learner,
-    held_by_callbacks,
-)
-
 from ...backends.base import Backend
-from ...backends.registry import HOST, backend_for
+from ...backends.registry import HOST, backend_for, backend_of
 from ...checkpointer.core import Checkpointer
-from ...checkpointer.preserve import preserved
-from ...checkpointer.step import TrainingStep, within
-from ...compat.dispatch import no_torch_function
+from ...checkpointer.preserve import dry_run, forecast_of, preserved
 from ...errors import CheckpointError
 from ...measure.workload import Loop
 from ...planning.forecast import Forecast
 from ...planning.memory import OptimizerMemory
-from ...planning.progress import Progress
 from ...strategies.memory_aware import MemoryAware
 from .batches import largest_batch, resized, samples_in
 from .export import is_ours
+from .learner import WrappingCallback, held_by_callbacks
 from .optimizers import measure_fastai_optimizer
 
 
@@ -45,12 +36,13 @@ from .optimizers import measure_fastai_optimizer
 def training_backend(learn: Learner) -> Backend:
     """The backend that `learn` will train on. A fit begins by moving the model to its data."""
     device = getattr(learn.dls, "device", default_device())
-    return backend_of_learner(learn) if device is None else backend_for(torch.device(device))
+    weights = learn.model.parameters()
+    return backend_of(weights) if device is None else backend_for(torch.device(device))
 
 
 # %% ../../../nbs/source/14_integrations/fastai/07_dry_run.ipynb #d9c954e8
 def _shapes_batches(callback: Callback) -> bool:
-    """False for ours, and for the recorder and those that follow it to log, schedule and save."""
+    """Whether a dry run needs `callback`. It leaves out ours, and those that only log or save."""
     changes_batch = any(hasattr(type(callback), event) for event in ("before_batch", "after_pred"))
     return not is_ours(callback) and bool(callback.order < Recorder.order or changes_batch)
 
@@ -61,14 +53,14 @@ def _preserving(learn: Learner) -> contextlib.AbstractContextManager[None]:
     data = [loader, *(vars(loader).get(name) for name in ("fake_l", "sampler", "dataset"))]
     objects = [learn, *learn.cbs, *learn.model.modules(), learn.loss_func, *data]
     backends = {backend_for(weight.device) for weight in learn.model.parameters()}
-    return preserved(objects, {HOST, training_backend(learn), *backends})
+    return preserved(objects, {training_backend(learn), *backends})
 
 
 # %% ../../../nbs/source/14_integrations/fastai/07_dry_run.ipynb #957e2b8d
 class MemoryFinder(WrappingCallback):
-    """Measures `batch` as the first one of a fit, and then ends that."""
+    """Starts a fit, measures `batch` as its first one, and cancels the fit."""
 
-    order = 1000  # the loss is as the other callbacks leave it
+    order = 1000  # after every callback that changes the loss
 
     def __init__(self, optimizer: OptimizerMemory, batch: Any) -> None:
         self._optimizer, self._batch = optimizer, batch
@@ -81,18 +73,15 @@ class MemoryFinder(WrappingCallback):
         raise CancelFitException
 
     def around_batch(self, do_batch: Callable[[], None], loaded: list[Tensor]) -> None:
-        learn, step = self.learn, TrainingStep(replaying=True, governing=True)
+        learn = self.learn
         loop = Loop(self._optimizer, loaded, lambda: held_by_callbacks(learn))
         checkpointer = Checkpointer(MemoryAware())
-        forward = self._forward = checkpointer.forward_pass(learn.model, [learn.xb, learn.yb], loop)
-        undone = functools.partial(within, step.start, do_batch, lambda: forward.cancel(undo=True))
-        within(step.start, functools.partial(forward.run, undone), step.stop)
+        self._forward = checkpointer.forward_pass(learn.model, [learn.xb, learn.yb], loop)
+        dry_run(self._forward, do_batch)
 
     def after_loss(self) -> None:
-        recording, progress = self._forward.close(self.learn.loss_grad), Progress()
-        with no_torch_function():
-            for _ in range(2):  # the first rehearsal's times include compiling its kernels
-                self._forecast = self._forward.workload.forecast(recording, progress)
+        # The first rehearsal's times include compiling its kernels.
+        self._forecast = forecast_of(self._forward, self.learn.loss_grad, rehearsals=2)
         raise CancelFitException
 
     def run_on(self, learn: Learner) -> Forecast:
@@ -103,7 +92,7 @@ class MemoryFinder(WrappingCallback):
                 learn.opt = SGD(learn.splitter(learn.model), lr=0.0)  # fit would set the real lr
                 learn.fit(1, cbs=self)
         finally:
-            self._batch = None  # or it would count against the next run
+            self._batch = None  # or the next dry run would count its memory
         if self._forecast is None:
             raise ValueError("A callback cancelled the batch. Remove it while you measure.")
         return self._forecast
@@ -120,11 +109,9 @@ class DryRuns:
             raise CheckpointError(
                 "This model has lazy layers of unknown size. Run one batch through it first."
             )
-        if (optimizer := learn.opt) is None:
-            build = learn.opt_func
-            optimizer = (
-                build(learn.splitter(learn.model), lr=learn.lr) if callable(build) else build
-            )
+        optimizer: Any = learn.opt_func if learn.opt is None else learn.opt
+        if learn.opt is None and callable(optimizer):
+            optimizer = optimizer(learn.splitter(learn.model), lr=learn.lr)
         self._optimizer = measure_fastai_optimizer(optimizer)
         with _preserving(learn):
             self._batch = largest_batch(learn.dls.train)
