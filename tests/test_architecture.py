@@ -58,7 +58,9 @@ def test_imports_run_one_way():
 
 def test_only_the_integration_and_the_command_import_fastai():
     users = {m for m in SOURCES if any(re.match(r"fastai\b", name) for name in imports_of(m))}
-    assert {module.partition(".")[0] for module in users} == {"integrations", "cli"}
+    assert {module.rpartition(".")[0] for module in users} == {"integrations.fastai", "cli"}
+    shared = [module for module in SOURCES if module.rpartition(".")[0] == "integrations"]
+    assert not [name for m in shared for name in our_imports_of(m) if ".fastai." in name]
 
 
 def packages_that_mention(pattern):

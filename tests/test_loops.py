@@ -16,7 +16,7 @@ from lightning.pytorch.loggers import CSVLogger
 from peft import LoraConfig, get_peft_model
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import BudgetError, CheckpointError, CheckpointModule, CheckpointWarning, Uniform
@@ -106,6 +106,20 @@ def test_a_refused_budget_leaves_trainer_usable():
     weights, plain = trained(refused), trainer("plain")
     seed()
     assert_identical(weights, trained(plain))
+
+
+def test_a_wrapper_that_is_put_over_ours_during_a_fit_stays_and_the_next_fit_is_counted_once():
+    class Wraps(TrainerCallback):
+        def on_train_begin(self, *_, **__):
+            if not steps:
+                beneath = twice.training_step
+                twice.training_step = lambda *args: steps.append(1) or beneath(*args)
+
+    steps, callback = [], GradientCheckpointCallback(Uniform(1))
+    twice = trainer("out", callback, Wraps(), max_steps=1)
+    for _ in range(2):
+        twice.train()
+    assert len(steps) == len(callback.history) == 4
 
 
 def test_a_wrapper_shows_the_signature_of_its_model_and_pickles_as_itself():

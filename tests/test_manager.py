@@ -19,6 +19,7 @@ from fastai_ckpt import (
     NoCheckpointing,
     Uniform,
 )
+from fastai_ckpt.checkpointer.step import this_thread
 from tests.helpers import Lambda, assert_identical, convnet, loss_of, mlp, seed, snapshot
 
 ACTIVATION = 32 * 16 * 4  # bytes
@@ -202,3 +203,14 @@ def test_a_copy_keeps_the_checkpoints_that_were_added(duplicate):
         loss.backward()
     twin.add_checkpoint_layer("4")
     assert not duplicate(manager).should_checkpoint("4")
+
+
+def test_a_wrapper_that_is_put_over_an_open_manager_stays_and_checkpointing_stops():
+    with CheckpointManager(model := mlp(), Uniform(2)) as manager:
+        beneath = model.forward
+        model.forward = foreign = lambda x: beneath(x)
+        loss_of(model(torch.randn(4, 16))).backward()
+    model[0].register_forward_hook(lambda *_: passes.append(this_thread.running))
+    passes = []
+    model(torch.randn(4, 16))
+    assert model.forward is foreign and manager.stats.recompute_count > 0 and passes == [None]
