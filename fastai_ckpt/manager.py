@@ -24,14 +24,9 @@ from .engine.record.tape import Tape
 from .errors import CheckpointError
 from .module import CheckpointedForward
 from .report.plan import Plan
-from .sizes import Share, parse_size
+from .sizes import parse_size
 from .strategies.base import Strategy
 from .strategies.memory_aware import BestEffort, Choice, strategy_from
-
-
-# %% ../nbs/source/12_manager.ipynb #55010f99
-def _threshold(size: str | float | None) -> int | Share | None:
-    return None if size is None else parse_size(size, "memory_threshold")
 
 
 # %% ../nbs/source/12_manager.ipynb #037d53b9
@@ -52,9 +47,10 @@ class _Attachment:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
         check_supported(all_modules(model))
-        self.model, self._holdings = model, Holdings(_threshold(memory_threshold))
+        size = memory_threshold
+        self._holdings = Holdings(None if size is None else parse_size(size, "memory_threshold"))
         chosen = strategy_from(strategy, budget, ratio, exact, offload)
-        self._checkpointer = Checkpointer(chosen or BestEffort())
+        self.model, self._checkpointer = model, Checkpointer(chosen or BestEffort())
         self._blocks = self._checkpointer.bind(model).blocks
         self._planned: set[str] = set()  # the blocks whose inputs the last plan kept
         self._open: tuple[CheckpointedForward, TrainingStep, int] | None = None
@@ -105,10 +101,6 @@ class _Attachment:
             step.stop()
         self._holdings.stored.clear()
         self._open = self._checkpointer.inspector = None
-
-    def _running_tape(self) -> Tape | None:
-        running, ours = this_thread.running, self._checkpointer.scheduler
-        return running.tape if running and running.scheduler is ours else None
 
     def _inspect(self, forward: ForwardPass, recording: Recording) -> None:
         self._blocks = forward.tracker.numbering.blocks or self._blocks
@@ -181,6 +173,10 @@ class CheckpointManager(_Attachment):
         """From the next forward pass on, keep the input of a block, or of any named module."""
         pattern = name if isinstance(name, str) else self._block(name).name
         self._checkpointer.add_checkpoint(self.model, pattern)
+
+    def _running_tape(self) -> Tape | None:
+        running, ours = this_thread.running, self._checkpointer.scheduler
+        return running.tape if running and running.scheduler is ours else None
 
     def store_checkpoint(self, name: str, tensor: Tensor) -> None:
         """Keep `tensor` under `name` until a backward pass ends, or until `clear`."""

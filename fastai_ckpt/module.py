@@ -35,7 +35,7 @@ from .strategies.by_block import WholeSegments, natural_segments
 from .strategies.memory_aware import Choice, strategy_from
 
 # %% ../nbs/source/11_module.ipynb #ae736d3c
-# What an integration has to know: that some model now checkpoints itself.
+# Integrations add functions here. Each is called once, when a model first checkpoints itself.
 on_first_use: list[Callable[[], None]] = []
 
 

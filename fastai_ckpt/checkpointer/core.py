@@ -71,7 +71,7 @@ def _run_replica(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    """Each device has its own plans. The owner's plan shows them all."""
+    """Checkpoint one replica, with its device's own plans. The owner's plan shows all devices."""
     recorded = this_thread.running and not isinstance(this_thread.running, ParallelPass)
     if recorded or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
@@ -97,13 +97,13 @@ class Checkpointer:
         self.strategy = check_strategy(strategy)
         self.scheduler = Scheduler(strategy)
         self.added: list[str] = []  # names that were made checkpoints by hand
-        self.named: set[str] = set()  # those and the strategy's, resolved
+        self.named: set[str] = set()  # the modules that `added` and the strategy name
         self.inspector: Inspector | None = None
         self.was_called = self._trains_evaluating = False
         self._modules: list[nn.Module] = []
         self._structure: Structure | None = None
-        self._replicas: dict[Backend, Scheduler] = {}  # of `nn.DataParallel`
-        self._parts: dict[nn.Module, Checkpointer] = {}  # if that wraps only a part of the model
+        self._replicas: dict[Backend, Scheduler] = {}  # for `nn.DataParallel`'s copies, by device
+        self._parts: dict[nn.Module, Checkpointer] = {}  # for parts under an `nn.DataParallel`
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans belong to one machine, so they are left out, and made again."""
@@ -115,12 +115,9 @@ class Checkpointer:
         while isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
             model, modules = model.module, modules[1:]
         compiled, known = list(filter(compiled_call, modules)), self._structure
-        marked = {*compiled}, {*sharded_units(modules)}  # neither changes the list of modules
-        if (
-            known is None
-            or modules != self._modules
-            or marked != ({*known.compiled}, {*known.sharded})
-        ):
+        # Compiling or sharding a module in place leaves the list of modules as it was.
+        now = modules, {*compiled}, {*sharded_units(modules)}
+        if known is None or now != (self._modules, {*known.compiled}, {*known.sharded}):
             if compiled:
                 show_regions()
             structure = Structure(model)

@@ -21,10 +21,10 @@ from .ranks import ranks
 # %% ../../nbs/source/10_checkpointer/04_step.ipynb #62733ddb
 class _Thread(threading.local):
     def __init__(self) -> None:
-        # Each context is listed while it holds, so that they may end in any order.
-        self.governors: set[object] = set()  # the checkpointing inside a model stands down
-        self.replayers: set[object] = set()  # backward passes run on this thread
-        self.used_threads = True  # before the first of those
+        # Sets of the open steps, and not flags, so that steps may end in any order.
+        self.governors: set[object] = set()  # steps that override a model's own checkpointing
+        self.replayers: set[object] = set()  # steps whose backward passes run on this thread
+        self.used_threads = True  # autograd's multithreading before the first replayer began
         self.running: Any = None  # the forward pass that is being recorded
 
 
@@ -34,7 +34,7 @@ this_thread = _Thread()
 
 # %% ../../nbs/source/10_checkpointer/04_step.ipynb #c8d2e668
 class TrainingStep:
-    """One step, or many.
+    """The settings that hold from `start` to `stop`, for one step or for many.
 
     If `replaying`, backward passes run on this thread, where cuDNN remembers its engines. If
     `governing`, the checkpointing inside the model stands down.
@@ -44,7 +44,7 @@ class TrainingStep:
         self._replaying, self._governing = replaying, governing
 
     def start(self) -> None:
-        """Begin."""
+        """Apply the settings."""
         check_torch()
         if self._governing:
             this_thread.governors.add(self)
@@ -55,7 +55,7 @@ class TrainingStep:
             torch.autograd.set_multithreading_enabled(False)
 
     def stop(self) -> None:
-        """End. It is safe at any point, and safe to repeat."""
+        """Take them back. It is safe at any point, and safe to repeat."""
         this_thread.governors.discard(self)
         if this_thread.replayers == {self}:
             torch.autograd.set_multithreading_enabled(this_thread.used_threads)

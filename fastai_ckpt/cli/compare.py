@@ -165,13 +165,9 @@ def compare(job: Job, strategy: Strategy | None, plot: Path) -> int:
         verdict = "NO" if status else "no, but plain training doesn't repeat itself here"
     print(f"\n{_table(plain, ours)}\n\nWeights identical: {verdict}")
     if ours.plan is not None and (budget := ours.plan.budget) is not None:
-        fits = [
-            "yes" if run and run.figures()["peak memory"] <= budget else "no"
-            for run in (plain, ours)
-        ]
-        print(
-            f"Within the budget of {format_size(budget)}: plain {fits[0]}, checkpointed {fits[1]}"
-        )
+        within = [run and run.figures()["peak memory"] <= budget for run in (plain, ours)]
+        before, after = ("yes" if fits else "no" for fits in within)
+        print(f"Within the budget of {format_size(budget)}: plain {before}, checkpointed {after}")
     if ours.plan is not None and ours.plan.timeline:
         _save_plot(ours.plan, plot)
         print(f"Memory is plotted in {plot}")

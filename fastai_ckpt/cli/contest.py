@@ -31,7 +31,7 @@ from .specimens import Specimen
 
 # %% ../../nbs/source/15_cli/04_contest.ipynb #2a1a0605
 _GAUGED = 1  # the step whose peak is read. The one before it plans, and those after it are timed.
-_STEPS = range(5, 12)  # at least, and at most
+_STEPS = range(5, 12)  # the least and the most steps of a contest
 
 
 # %% ../../nbs/source/15_cli/04_contest.ipynb #cb8b1811
@@ -40,7 +40,7 @@ class Verdict:
     """How our run compares. Peaks and times are shares of plain training's."""
 
     identical: bool
-    repeats: bool  # plain training does
+    repeats: bool  # two plain runs were identical
     peak: float | None = None
     limit: float | None = None
     block_peak: float | None = None
@@ -66,7 +66,7 @@ class _Probe(Callback):
         self._seconds: list[float] = []
 
     def before_batch(self) -> None:
-        self.learn.loss_grad = None  # or the last step would end within this one
+        self.learn.loss_grad = None  # or the last step's graph would be freed within this one
         if len(self._seconds) == _GAUGED and self._backend.measures:
             gc.collect()  # or freeing an earlier step's garbage would lower this one's peak
             self._gauge = self._backend.gauge()
@@ -128,7 +128,7 @@ def _start_within_reach(ours: _Contestant) -> float:
     """Take the first step at the lowest ratio, from a half up, that this device can reach."""
     ratio = 0.5
     while True:
-        asked = ratio if ours._backend.measures else None  # the default needs no peak
+        asked = ratio if ours._backend.measures else None  # only the default works unmeasured
         ours.learn.add_cb(GradientCheckpointCallback(ratio=asked, log_memory=False))
         try:
             ours.step(0)

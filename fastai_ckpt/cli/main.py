@@ -107,11 +107,8 @@ def _compare(args: argparse.Namespace) -> int:
         f"{args.arch} on {len(images.train)} training and {len(images.valid)} validation images, "
         f"{size}x{size}, in batches of {args.bs}"
     )
-    return compare(
-        Job(images, arch, size, args.bs, args.epochs, args.pretrained, args.fp16),
-        strategy,
-        args.plot,
-    )
+    job = Job(images, arch, size, args.bs, args.epochs, args.pretrained, args.fp16)
+    return compare(job, strategy, args.plot)
 
 
 # %% ../../nbs/source/15_cli/06_main.ipynb #fcf51360

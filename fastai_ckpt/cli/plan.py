@@ -30,7 +30,7 @@ def _model(arch: Architecture, size: int) -> nn.Module:
     if isinstance(arch, str) or arch.__name__.startswith("vit_"):
         try:
             return build(arch, **{"img_size" if isinstance(arch, str) else "image_size": size})
-        except TypeError:  # it takes any size
+        except TypeError:  # it has no such argument, so it takes any size
             pass
     return build(arch)
 
@@ -58,11 +58,8 @@ def plan(
     try:
         forecast = DryRuns(Learner(dls, _model(arch, size), _loss)).first()
     except (RuntimeError, AssertionError, ValueError) as error:
-        fix = (
-            "a smaller --size"
-            if backend.is_out_of_memory(error)
-            else "the --size that it was designed for"
-        )
+        too_large = backend.is_out_of_memory(error)
+        fix = "a smaller --size" if too_large else "the --size that it was designed for"
         reason = str(error).strip().split("\n")[-1].strip()
         raise ValueError(f"Can't trace {name} at --size {size} ({reason}). Try {fix}.") from error
     print(f"{name}, {size}x{size} images, float32, Adam, with the kernels of {backend.device}\n")

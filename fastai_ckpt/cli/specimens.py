@@ -22,8 +22,8 @@ class Specimen(NamedTuple):
     name: str
     model: Callable[[], nn.Module]
     batch: Callable[[int], tuple[Tensor, Tensor]]  # inputs and targets, for a batch size
-    bs: int  # on a CPU
-    blocks: tuple[type[nn.Module], ...]  # for PyTorch's checkpointing
+    bs: int  # the batch size on a CPU; a GPU gets a multiple
+    blocks: tuple[type[nn.Module], ...]  # what torch.utils.checkpoint wraps, for comparison
 
 
 # %% ../../nbs/source/15_cli/03_specimens.ipynb #24ca086e

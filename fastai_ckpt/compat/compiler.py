@@ -40,7 +40,7 @@ def forget_compiled(module: nn.Module) -> None:
     """Have `module` compiled again at its next call, and no function that is compiled apart."""
     frames, inner = look_up("_dynamo.eval_frame"), getattr(module, "_orig_mod", module)
     own = {getattr(type(part).forward, "__code__", None) for part in inner.modules()}
-    if type(inner).forward.__module__.startswith("torch."):  # which is compiled through a wrapper
+    if type(inner).forward.__module__.startswith("torch."):  # PyTorch's own go through a wrapper
         own.add(look_up("_dynamo.external_utils.wrap_inline")(inner).__code__)
     codes = filter(None, [each() for each in look_up("_dynamo.convert_frame.input_codes").seen])
     # Each call of torch.compile has its own backend, which also marks what follows a graph break.
@@ -57,9 +57,7 @@ class Region:
     def __init__(self, graph: Any, call: Callable[[Any, list[Any]], Any]) -> None:
         self._graph, self._call = graph, call
         self.writes = tuple(graph.mutated_input_idxs)
-        self.source = re.sub(
-            r"#.*", "", graph.source_code or ""
-        )  # which names the operators it calls
+        self.source = re.sub(r"#.*", "", graph.source_code or "")  # names the operators it calls
         self.owns_memory = bool(graph.fx_kwargs.get("cudagraphs"))
 
     def __call__(self, *inputs: Any) -> Any:
@@ -74,7 +72,7 @@ def _call_graph(call: Callable[[Any, list[Any]], Any], graph: Any, inputs: list[
     if (region := _regions.get(id(graph))) is None:
         region = _regions[id(graph)] = Region(graph, call)
     args = tuple(inputs)
-    inputs.clear()  # as the graph would
+    inputs.clear()  # the graph itself would empty this list, so that its inputs can be freed
     try:
         _pop(None)
         return mode.__torch_dispatch__(region, (), args)
@@ -83,7 +81,7 @@ def _call_graph(call: Callable[[Any, list[Any]], Any], graph: Any, inputs: list[
 
 
 # %% ../../nbs/source/02_compat/04_compiler.ipynb #9c2f2e9c
-_regions: dict[int, Region] = {}  # by the id of its graph, which it keeps alive
+_regions: dict[int, Region] = {}  # by the graph's id, which is stable: a region holds its graph
 
 
 # %% ../../nbs/source/02_compat/04_compiler.ipynb #91cd000e

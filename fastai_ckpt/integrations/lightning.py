@@ -39,11 +39,8 @@ class GradientCheckpointCallback(LoopCallback, Callback):
                 "the network inside it, or that network's blocks."
             )
         loops, stack = trainer.fit_loop.epoch_loop, self._begin_fit()
-        training = (
-            loops.automatic_optimization
-            if module.automatic_optimization
-            else loops.manual_optimization
-        )
+        automatic = module.automatic_optimization
+        training = loops.automatic_optimization if automatic else loops.manual_optimization
         wrap_method(training, "run", functools.partial(self._train, trainer, module), stack)
         validate = functools.partial(
             self._validate, module, (), "Lower the batch size of its loader."

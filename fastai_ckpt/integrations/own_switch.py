@@ -23,7 +23,7 @@ from ..engine.record.storages import CHECKPOINT
 from ..sizes import format_size
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #486058d5
-_MOST_KEPT = 2  # times its output: a layer that makes us keep more is better off with the switch
+_MOST_KEPT = 2  # the switch stays on if a layer makes us keep more than this times its output
 
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #3abb9860

@@ -74,7 +74,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # accelerate's
+        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside a wrapper
         holders = [each for each in vars(trainer).values() if isinstance(each, nn.Module | Tensor)]
         holders += trainer.callback_handler.callbacks
         place = int(trainer.state.epoch or 0), trainer.state.global_step

@@ -26,8 +26,8 @@ from ..strategies.memory_aware import MemoryAware
 from .plots import plot_step, plot_tradeoff
 
 # %% ../../nbs/source/09_report/03_finder.ipynb #de37a499
-RECORDING_SECONDS = 1e-4  # of the host, for each operator
-_SHARES = (0.75, 0.5, 0.3, 0.15, 0)  # of the way from the leanest plan up to plain training
+RECORDING_SECONDS = 1e-4  # the host's time to record one operator
+_SHARES = (0.75, 0.5, 0.3, 0.15, 0)  # the table's budgets: 0 is the leanest plan, 1 is plain
 
 
 # %% ../../nbs/source/09_report/03_finder.ipynb #90a3ee67
@@ -62,11 +62,10 @@ class MemoryReport:
 
     def before(self, unfrozen: "MemoryReport") -> "MemoryReport":
         """This report, for a learner that will later be `unfrozen`."""
-        sizes = min(self.max_bs, unfrozen.max_bs), min(self.max_bs_plain, unfrozen.max_bs_plain)
         return replace(
             self,
-            max_bs=sizes[0],
-            max_bs_plain=sizes[1],
+            max_bs=min(self.max_bs, unfrozen.max_bs),
+            max_bs_plain=min(self.max_bs_plain, unfrozen.max_bs_plain),
             samples=unfrozen.samples,
             unfrozen=unfrozen,
         )
@@ -153,17 +152,13 @@ def _tradeoff(
             continue
         if forecast.budget_for(peak) <= budget < candidate:
             continue  # it fits by luck, and `budget` has a row of its own
+        time = 1 + (simulation.seconds + recording) / plain_seconds
         # Training searches again, and only the same budget leads it to the same plan.
-        strategy, time = (
-            MemoryAware(f"{candidate}B"),
-            1 + (simulation.seconds + recording) / plain_seconds,
-        )
-        rows[format_size(peak)] = strategy, peak, time, candidate <= budget
+        rows[format_size(peak)] = MemoryAware(f"{candidate}B"), peak, time, candidate <= budget
     plain = NoCheckpointing(), forecast.plain_peak, 1.0, plain_budget <= budget
     ordered = sorted(rows.values(), key=lambda row: row[1], reverse=True)
-    return pd.DataFrame(
-        [plain, *ordered], columns=["strategy", "peak_bytes", "estimated_time", "fits"]
-    )
+    columns = ["strategy", "peak_bytes", "estimated_time", "fits"]
+    return pd.DataFrame([plain, *ordered], columns=columns)
 
 
 # %% ../../nbs/source/09_report/03_finder.ipynb #00002ccd
@@ -172,13 +167,9 @@ def report_on(
 ) -> MemoryReport:
     """Plan the step of `forecast` for a range of budgets. By default the `sizes` are estimated."""
     plan = lean = lowest(forecast.costs, forecast.exact, progress := Progress())
-    table, sizes = (
-        _tradeoff(forecast, budget, lean, progress),
-        sizes or estimated_sizes(forecast, budget),
-    )
+    table = _tradeoff(forecast, budget, lean, progress)
+    sizes = sizes or estimated_sizes(forecast, budget)
     if not table.fits[0]:
         plan = within_budget(forecast, budget, progress) or lean
-    figures = *sizes, budget, forecast.bs, samples
-    return MemoryReport(
-        table, MemoryAware(f"{budget}B"), *figures, timeline=forecast.timeline(plan)
-    )
+    strategy, timeline = MemoryAware(f"{budget}B"), forecast.timeline(plan)
+    return MemoryReport(table, strategy, *sizes, budget, forecast.bs, samples, timeline=timeline)

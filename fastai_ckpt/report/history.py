@@ -19,7 +19,7 @@ from ..backends.instruments import Meter, Reading, Stopwatch
 from ..sizes import format_size
 
 # %% ../../nbs/source/09_report/02_history.ipynb #0b7a430c
-_LAG = 8  # batches, by when the device has long since passed a stopwatch
+_LAG = 8  # a stopwatch is read this many batches later, when reading it no longer waits
 _COLUMNS = {
     "fit": "int64",
     "epoch": "int64",
@@ -27,7 +27,7 @@ _COLUMNS = {
     "training": "bool",
     "checkpointing": "bool",
     "device": "object",
-    **dict.fromkeys(Reading._fields, "Int64"),  # which can be missing
+    **dict.fromkeys(Reading._fields, "Int64"),  # pandas' integers that can be missing
     "seconds": "float64",
 }
 
@@ -54,7 +54,7 @@ class History:
     """One row for each batch and device."""
 
     def __init__(self) -> None:
-        self.rows: list[tuple[Any, ...]] = []  # the latest end with a stopwatch, not with seconds
+        self.rows: list[tuple[Any, ...]] = []  # the newest hold a stopwatch in place of seconds
         self.fit = -1
         self.epoch_peak = math.nan
 
@@ -90,7 +90,7 @@ class History:
                 meter.begin(tensors)
             yield
             readings = [meter.end(stepping) for meter in meters.values()]
-        except BaseException:  # here too, since Ctrl-C could cut the first call short
+        except BaseException:  # not in `finally`, where Ctrl-C could cut the only call short
             readings = [meter.end(stepping) for meter in meters.values()]
             raise
         finally:

@@ -40,9 +40,7 @@ class Plan:
     budget: int | None = None
     unmeasured: str = ""  # why it has no figures
     timeline: Timeline = ()
-    devices: tuple[
-        tuple[str, int, int], ...
-    ] = ()  # if there are several: each, with those two peaks
+    devices: tuple[tuple[str, int, int], ...] = ()
 
     @property
     def table(self) -> pd.DataFrame:
@@ -81,9 +79,8 @@ class Plan:
         if self.tally.offloaded:
             notes.append(f"{format_size(self.tally.offloaded)} wait in the host's pinned memory.")
         if self.peak_bytes is not None and self.plain_peak_bytes is not None:
-            within = (
-                "" if self.budget is None else f", within a budget of {format_size(self.budget)}"
-            )
+            budget = self.budget
+            within = "" if budget is None else f", within a budget of {format_size(budget)}"
             notes.append(
                 f"Predicted peak {format_size(self.peak_bytes)}{within}; "
                 f"plain training needs {format_size(self.plain_peak_bytes)}."
@@ -111,9 +108,8 @@ class Plan:
     def __repr__(self) -> str:
         if self.unmeasured:
             return self.unmeasured
-        return "\n".join(
-            [f"Plan for {self.strategy!r}", self._readable().to_string(), *self._notes()]
-        )
+        title = f"Plan for {self.strategy!r}"
+        return "\n".join([title, self._readable().to_string(), *self._notes()])
 
     def _repr_html_(self) -> str:
         if self.unmeasured:

@@ -7,6 +7,7 @@ __all__ = ["plot_history", "plot_step", "plot_tradeoff"]
 
 # %% ../../nbs/source/09_report/00_plots.ipynb #84a11298
 import itertools
+from typing import Any
 
 import matplotlib.pyplot as plt
 import pandas as pd
@@ -22,16 +23,19 @@ def _axes(ax: Axes | None) -> Axes:
     return plt.subplots(figsize=(7, 4), layout="constrained")[1] if ax is None else ax
 
 
+# %% ../../nbs/source/09_report/00_plots.ipynb #354812e2
+def _budget_style(budget: int) -> dict[str, Any]:
+    return {"color": "firebrick", "linestyle": "--", "label": f"budget ({format_size(budget)})"}
+
+
 # %% ../../nbs/source/09_report/00_plots.ipynb #7977ce5c
 def plot_history(
     history: pd.DataFrame, budget: int | None, ax: Axes | None = None, plain: int | None = None
 ) -> Axes:
     """Draw each batch's memory, the budget, the `plain` peak, and where checkpointing was off."""
     ax, fullest = _axes(ax), history.device[history.peak_bytes.idxmax()]
-    if (
-        history.duplicated(["fit", "epoch", "batch", "training"]).any()
-        and history.device.nunique() > 1
-    ):
+    several = history.device.nunique() > 1
+    if several and history.duplicated(["fit", "epoch", "batch", "training"]).any():
         history = history[history.device == fullest].reset_index(drop=True)
         ax.set_title(f"{fullest}, the fullest device")
     peaks = history.peak_bytes.astype(float)
@@ -40,20 +44,16 @@ def plot_history(
         ax.plot(peaks.where(~history.training), ".", label="validation peak")
     ax.plot(history.allocated_bytes.astype(float), color="grey", label="held after the batch")
     if budget is not None:
-        ax.axhline(
-            budget, color="firebrick", linestyle="--", label=f"budget ({format_size(budget)})"
-        )
+        ax.axhline(budget, **_budget_style(budget))
     if plain is not None:
         label = f"plain training, predicted for the last batches ({format_size(plain)})"
         ax.axhline(plain, color="black", linestyle=":", label=label)
     off, label = history.training & ~history.checkpointing, "checkpointing off"
     for is_off, group in itertools.groupby(history.index, off.__getitem__):
         if is_off:
-            batches = list(group)
-            ax.axvspan(
-                batches[0] - 0.5, batches[-1] + 0.5, color="grey", alpha=0.2, lw=0, label=label
-            )
-            label = "_listed already"
+            span = list(group)
+            ax.axvspan(span[0] - 0.5, span[-1] + 0.5, color="grey", alpha=0.2, lw=0, label=label)
+            label = "_listed already"  # the legend skips a label that starts with an underscore
     ax.set(xlabel="batch", ylabel="memory, with weights and optimizer state")
     ax.set_ylim(0, ax.get_ylim()[1] * 1.05)
     ax.yaxis.set_major_formatter(EngFormatter("B"))
@@ -70,12 +70,10 @@ def plot_step(timeline: Timeline, budget: int | None, ax: Axes | None = None) ->
     ax.fill_between(moments, plain, color="lightgrey", step="mid", label="plain training")
     ax.fill_between(moments, ours, alpha=0.7, step="mid", label="checkpointed")
     if budget is not None and budget <= 1.5 * max(plain):
-        ax.axhline(
-            budget, color="firebrick", linestyle="--", label=f"budget ({format_size(budget)})"
-        )
+        ax.axhline(budget, **_budget_style(budget))
     ax.axvline(turn, color="black", linewidth=0.5)
     ticks: list[int] = []
-    for at in moments:  # each block where it starts, as far as there is room for its name
+    for at in moments:  # a tick where each block starts, if there is room for its name
         starts = blocks[at] and (not at or blocks[at] != blocks[at - 1])
         if starts and (not ticks or at - ticks[-1] > len(moments) / 36):
             ticks.append(at)
@@ -96,11 +94,10 @@ def plot_tradeoff(tables: dict[str, pd.DataFrame], budget: int, ax: Axes | None 
         label = f"{state} checkpointed".strip()
         ax.plot(table.peak_bytes, table.estimated_time, "o-", markevery=slice(1, None), label=label)
     ax.plot(plain.peak_bytes, plain.estimated_time, "s", color="black", label="plain training")
-    label = f"budget ({format_size(budget)})"
     if budget <= 1.5 * plain.peak_bytes.max():
-        ax.axvline(budget, color="firebrick", linestyle="--", label=label)
+        ax.axvline(budget, **_budget_style(budget))
     else:
-        ax.plot([], [], " ", label=f"{label} is off to the right")
+        ax.plot([], [], " ", label=f"budget ({format_size(budget)}) is off to the right")
     ax.set(xlabel="predicted peak of tensor memory", ylabel="estimated step time (plain = 1)")
     ax.xaxis.set_major_formatter(EngFormatter("B"))
     ax.xaxis.set_major_locator(MaxNLocator(6))

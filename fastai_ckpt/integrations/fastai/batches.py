@@ -19,7 +19,7 @@ from torch import Tensor
 from ...compat.tensors import bytes_of, held_tensors, tree_flatten
 
 # %% ../../../nbs/source/14_integrations/fastai/06_batches.ipynb #3e5bfb05
-_LOOK, _LONG_LOOK = 2.0, 20.0  # seconds: at batches that are all of one size, and at others
+_LOOK, _LONG_LOOK = 2.0, 20.0  # seconds to search while all samples are of one size, and if not
 
 
 # %% ../../../nbs/source/14_integrations/fastai/06_batches.ipynb #09b81bdf
@@ -41,7 +41,7 @@ def largest_batch(loader: Any) -> Any:
     """The batch with the largest samples that a short look through `loader` finds, or `None`."""
     largest, most, sizes, start, bs = None, -math.inf, set(), time.monotonic(), None
     if isinstance(loader, DataLoader) and len(loader):
-        loader.drop_last = False  # the largest sample may be among those
+        loader.drop_last = False  # the largest sample may be in the last, short batch
     for batch in loader:
         bs = bs or samples_in(batch)
         sizes.add(size := bytes_of(held_tensors(batch)) / (samples_in(batch) or 1))

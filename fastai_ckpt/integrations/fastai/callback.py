@@ -180,9 +180,7 @@ class GradientCheckpointCallback(_Checkpointing):
     """
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        chosen = (
-            type(state["_checkpointer"].strategy) is not BestEffort
-        )  # format 1 has no `_chosen`
+        chosen = type(state["_checkpointer"].strategy) is not BestEffort  # for format 1
         super().__setstate__({"_chosen": chosen, **state})
 
     def plot(self, ax: Axes | None = None) -> Axes:
@@ -190,7 +188,6 @@ class GradientCheckpointCallback(_Checkpointing):
         history = self.history
         if history.peak_bytes.isna().all():
             raise ValueError("There is no memory to plot yet. Fit first, with log_memory=True.")
-        budget, plain = (
-            (self.plan.budget, self.plan.plain_peak_bytes) if self.plan else (None, None)
-        )
-        return plot_history(history, budget, ax, plain)
+        if (plan := self.plan) is None:
+            return plot_history(history, None, ax)
+        return plot_history(history, plan.budget, ax, plan.plain_peak_bytes)
