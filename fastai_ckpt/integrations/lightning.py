@@ -14,8 +14,9 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor
 
+from ..compat.shadows import wrap_method
 from ..errors import CheckpointError
-from .loop import LoopCallback, wrap_method
+from .loop import LoopCallback
 
 
 # %% ../../nbs/source/14_integrations/lightning.ipynb #d128da6c
@@ -38,13 +39,13 @@ class GradientCheckpointCallback(LoopCallback, Callback):
                 "the network inside it, or that network's blocks."
             )
         loops, stack = trainer.fit_loop.epoch_loop, self._begin_fit()
-        training = (
-            loops.automatic_optimization
-            if module.automatic_optimization
-            else loops.manual_optimization
-        )
+        automatic = module.automatic_optimization
+        training = loops.automatic_optimization if automatic else loops.manual_optimization
         wrap_method(training, "run", functools.partial(self._train, trainer, module), stack)
-        wrap_method(loops.val_loop, "run", functools.partial(self._validate, module), stack)
+        validate = functools.partial(
+            self._validate, module, (), "Lower the batch size of its loader."
+        )
+        wrap_method(loops.val_loop, "run", validate, stack)
 
     def on_train_end(self, *_: Any) -> None:
         self._end_fit()
@@ -68,11 +69,9 @@ class GradientCheckpointCallback(LoopCallback, Callback):
             wrap_method(module, "training_step", checkpointed, stack)
             # Lightning frees the last step's gradients only after this forward pass.
             train = functools.partial(run, *args)
-            return self._batch(module, optimizer, holders, batch, place, train, accumulates=True)
-
-    def _validate(self, module: LightningModule, run: Callable[[], Any]) -> Any:
-        with self._validating(module, "Lower the batch size of its loader."):
-            return run()
+            return self._train_batch(
+                train, module, batch, optimizer, holders, place, accumulates=True
+            )
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         self._before_backward(loss)
