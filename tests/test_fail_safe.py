@@ -121,7 +121,7 @@ def test_a_device_that_we_cannot_measure_trains_with_a_warning_and_no_figures(st
 def test_memory_find_and_plan_say_so_too(capsys):
     learn = image_learner()
     learn.dls.device = torch.device("meta")
-    with pytest.raises(CheckpointError, match="can't measure memory or checkpoint on meta"):
+    with pytest.raises(CheckpointError, match="can't measure memory on meta"):
         learn.memory_find("1GB")
     assert main(["plan", "resnet18", "--device", "meta"]) == 2
     assert "--device cpu" in capsys.readouterr().err

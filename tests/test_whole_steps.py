@@ -45,6 +45,7 @@ from tests.learners import assert_same_outcome, image_learner, true_peak
 
 W = 32
 STARTING_AND_STOPPING = [
+    "shadows",
     "manager",
     "module",
     "step",

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.utils.hooks import RemovableHandle
 
@@ -45,6 +45,15 @@ def _hooks_around_compiled(
             yield wrap_method(module, compiled_call(module), functools.partial(announce, module))
         else:
             yield module.register_forward_pre_hook(hook)
+
+
+# %% ../../nbs/source/05_blocks/02_tracker.ipynb #83fd4701
+def _bookmark(tape: Tape, name: str, tensors: list[Tensor], keep: bool) -> None:
+    """Let the first of a block's input `tensors` be had by `name`, and perhaps `keep` all."""
+    for tensor in tensors if keep else ():
+        tape.storages.keep(tape.storages.value_of(tensor), tensor)
+    if tensors:
+        tape.backward.bookmarks[name] = tape.storages.bookmark(tensors[0])
 
 
 # %% ../../nbs/source/05_blocks/02_tracker.ipynb #3926552d
@@ -126,4 +135,4 @@ class BlockTracker:
         tape.cursor.enter(id(module), block.name if block else tape.cursor.block, segment)
         if name is not None and self._bookmark:
             with no_torch_function():
-                tape.bookmark(name, list(filter(is_plain, tensor_leaves(args))), keep=cut)
+                _bookmark(tape, name, list(filter(is_plain, tensor_leaves(args))), keep=cut)

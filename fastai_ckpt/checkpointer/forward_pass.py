@@ -108,8 +108,10 @@ def _watch_peaks(forward: "ForwardPass", key: PlanKey, needed: bool) -> list[_Wa
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #4f0d51ec
 def _seal(forward: "ForwardPass", recording: Recording, schedule: Schedule) -> None:
     seal(recording, schedule)
+    # After a frame's loss, nothing but the backward pass is left of the step.
+    routine = forward.tape.expand is not None and forward.workload.loop.includes_loss
     forward.tape.release()
-    forward._hooks.resume_collector()
+    forward._hooks.resume_collector(after_step=routine)
     forward.is_over = True
 
 
@@ -202,8 +204,7 @@ class ForwardPass:
         """Clean up at any point. With `undo`, put weights, buffers and generators back."""
         if self.is_over:
             return
-        with no_torch_function():
-            self.tape.catch_up()
+        self.tape.catch_up()
         recording = self.close()
         with no_torch_function():
             if undo and self.tape.undo_log is not None:

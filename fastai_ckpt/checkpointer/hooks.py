@@ -14,6 +14,7 @@ from ..compat.transforms import before_transform
 from ..engine.record.lookout import Lookout
 from ..engine.record.recorder import Recorder
 from ..engine.record.tape import Tape
+from .step import this_thread
 
 
 # %% ../../nbs/source/10_checkpointer/04_hooks.ipynb #148e8b86
@@ -63,7 +64,9 @@ class Hooks:
             before_transform.stack.remove(self._on_transform)
         self._lookout = self._on_transform = None
 
-    def resume_collector(self) -> None:
-        """Call this once the tape has been released."""
-        if self._paused_collector:
+    def resume_collector(self, after_step: bool = False) -> None:
+        """Call this once the tape has been released. `after_step`, its saves have gone too."""
+        if self._paused_collector and after_step and this_thread.governors:
+            this_thread.collector_waits = True
+        elif self._paused_collector:
             gc.enable()

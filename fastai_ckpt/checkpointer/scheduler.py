@@ -244,11 +244,13 @@ class Scheduler:
         drop_all(recording)
         self._wanted.discard(key)
         if (entry := _find(self, key, recording)) is None:
+            backward, fits = recording.backward, False
             try:
                 schedule = _make(self.strategy, workload, recording, self.warn_once)
-            finally:
-                if in_vain := recording.backward.deferred_in_vain:
-                    self.first_stage = recording.backward.deferred_from + 1
+                fits = schedule.limit is not None and schedule.limit.strict
+            finally:  # a plan that defers less may need more, so a figure that is kept stays kept
+                if in_vain := backward.deferred_in_vain and not fits:
+                    self.first_stage = backward.deferred_from + 1
             path = recording.path
             if schedule.warning and self.strategy.drops:
                 self.warn_once(schedule.warning)

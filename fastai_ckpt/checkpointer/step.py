@@ -6,6 +6,7 @@
 __all__ = ["TrainingStep", "this_thread", "within"]
 
 # %% ../../nbs/source/10_checkpointer/04_step.ipynb #622fb177
+import gc
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -26,6 +27,7 @@ class _Thread(threading.local):
         self.replayers: set[object] = set()  # steps whose backward passes run on this thread
         self.used_threads = True  # autograd's multithreading before the first replayer began
         self.running: Any = None  # the forward pass that is being recorded
+        self.collector_waits = False  # the cycle collector is paused until the step ends
 
 
 # %% ../../nbs/source/10_checkpointer/04_step.ipynb #ef863651
@@ -56,6 +58,9 @@ class TrainingStep:
 
     def stop(self) -> None:
         """Take them back. It is safe at any point, and safe to repeat."""
+        if this_thread.collector_waits:
+            gc.enable()
+            this_thread.collector_waits = False
         this_thread.governors.discard(self)
         if this_thread.replayers == {self}:
             torch.autograd.set_multithreading_enabled(this_thread.used_threads)

@@ -14,6 +14,8 @@ __all__ = [
 ]
 
 # %% ../../nbs/source/04_engine/03_fingerprints.ipynb #4c3ccc74
+import functools
+import sys
 import weakref
 from collections import defaultdict
 from typing import NamedTuple, NoReturn
@@ -24,7 +26,7 @@ from torch import Tensor
 from ..compat.autograd import after_backward, graph_task, in_backward
 from ..compat.dispatch import no_torch_function, unobserved
 from ..errors import CheckpointError
-from .layouts import on_storage
+from .layouts import Layout
 from .operators.replayable import bar
 
 # %% ../../nbs/source/04_engine/03_fingerprints.ipynb #01757fa1
@@ -52,16 +54,23 @@ def _rows(nbytes: int) -> int:
     return min(nbytes // _ROW_BYTES | 1, _MOST_ROWS)
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #b763ba68
-def fingerprint(storage: torch.UntypedStorage, nbytes: int) -> Tensor:
-    """The first `nbytes` of `storage`, read as integers and summed in a few rows."""
-    nbytes = min(nbytes, storage.nbytes())
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #76044879
+@functools.lru_cache(1000)
+def _words(nbytes: int) -> Layout:
+    """How to read `nbytes` as rows of integers. The rows overlap, so that one kernel reads all."""
     size, rows = min(nbytes & -nbytes or 8, 8), _rows(nbytes)
-    step, rest = divmod(nbytes // size, rows)  # rows overlap by `rest`, so one kernel reads all
+    step, rest = divmod(nbytes // size, rows)
+    return _WORDS[size], 0, (rows, step + rest), (step, 1)
+
+
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #b0a528ce
+def fingerprint(storage: torch.UntypedStorage, nbytes: int = sys.maxsize) -> Tensor:
+    """The first `nbytes` of `storage`, or all, read as integers and summed in a few rows."""
+    dtype, *layout = _words(min(nbytes, storage.nbytes()))
     with unobserved():
-        words = on_storage(storage, (_WORDS[size], 0, (rows, step + rest), (step, 1)))
-        sums = words.sum(1, dtype=words.dtype)
-        return sums if size == 8 else sums.long()
+        words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
+        sums = words.sum(1, dtype=dtype)
+        return sums if dtype is torch.int64 else sums.long()
 
 
 # %% ../../nbs/source/04_engine/03_fingerprints.ipynb #6dc330fe

@@ -19,6 +19,7 @@ from torch import Tensor
 from ...backends.base import Backend
 from ...backends.ledger import Ledger
 from ...backends.registry import HOST
+from ...compat.dispatch import no_torch_function, unobserved
 from ..limit import Limit, Needs
 from ..values import Value
 
@@ -97,7 +98,8 @@ class Claim:
     def catch_up(self) -> None:
         """Make sure that each kept value that can have a recipe has it."""
         if self.complete is not None:
-            self.held += map(weakref.ref, self.complete())
+            with no_torch_function(), unobserved():
+                self.held += map(weakref.ref, self.complete())
             self.complete = None
 
     def kept(self) -> list[Value]:

@@ -42,7 +42,7 @@ def _same(op: Op, one: Any, other: Any) -> bool:
         undefined = position == operator.workspace or is_by_product(operator, position, results)
         if is_plain(pair[0]) and not undefined:
             storages = [tensor.untyped_storage() for tensor in pair]
-            if differ(*(fingerprint(storage, storage.nbytes()) for storage in storages)):
+            if differ(*(fingerprint(storage) for storage in storages)):
                 return False
     return True
 

@@ -259,7 +259,7 @@ class Deferrer:
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """Defer a call, or record it by rows, or record it on whole tensors."""
-        operator, observe = describe(func), self._recorder.observe
+        operator, observe, self._tape.drafting = describe(func), self._recorder.observe, False
         plain = [t for t in tensors_in(args) if not isinstance(t, Deferred)]
         memories = [t.memory for t in tensors_in(args) if isinstance(t, Deferred)]
         formulas = [memory.formula for memory in memories if memory.formula]

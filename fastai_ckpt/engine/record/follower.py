@@ -141,6 +141,7 @@ def _add_outputs(
     """Fill the slots of an op's results. Return by what factor one differs from its plan, or 0."""
     slots, schedule, growth = frame.slots, tape.schedule, 0.0
     results = (result,) if type(result) is Tensor else tensors_in(result)
+    layout: Any  # a `Layout`, made here since a call costs as much again
     for position in instruction.outputs:
         index, tensor = len(slots), results[position]
         if instruction.target is None:
@@ -183,14 +184,16 @@ class _Saves:
         if saving is None or saving.position != len(frame.calls):
             return None
         if (slot := saving.slot) is None:
-            return as_it_is(tape.backward, saving.block, tensor)
-        if type(frame.stores.get(slot)) is Kept and not saving.unread:
-            save = as_it_is(tape.backward, saving.block, tensor)
+            if saving.is_output or saving.is_view:
+                return as_it_is(tape.backward, saving.block, tensor)
+            return Save(tape.backward, saving.block, tensor)
+        if type(frame.stores.get(slot)) is Kept and not (saving.unread or saving.is_view):
+            save = Save(tape.backward, saving.block, alias(tensor) if saving.is_output else tensor)
         elif self._is_expected(slot, tensor):
             save = self._drop(saving, slot, tensor)
         else:
             return None
-        frame.saves.append((weakref.ref(save), saving))
+        frame.saves.append((weakref.ref(save), saving, slot))
         tape.cursor.trail.append(slot)
         return save
 
@@ -280,7 +283,7 @@ class Follower:
         except RuntimeError as error:
             return self._recover(error, instruction, args, kwargs)
         doubtful = operator.random or (self.resized and not operator.common)
-        doubt = doubtful and _doubt(frame, instruction, args, kwargs, result)
+        doubt = _doubt(frame, instruction, args, kwargs, result) if doubtful else ""
         growth = _add_outputs(frame, tape, instruction, args, result, not doubt)
         if instruction.shortcut:
             frame.statistics[len(frame.calls)] = list(map(alias, result[1:]))
@@ -297,8 +300,9 @@ class Follower:
             self.frame.random_states[len(self.frame.calls)] = state
             if log is not None:
                 log.random_states.append(state)
-        for at, _ in instruction.buffers if log is not None else ():
-            log.before_write(args[at])
+        if log is not None:
+            for at, _ in instruction.buffers:
+                log.before_write(args[at])
         if self.saves.unread is not None and operator.convolves:
             self.saves.release_unread_input(args[0], args[1])
 

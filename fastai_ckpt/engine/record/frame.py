@@ -89,6 +89,24 @@ def _point_to(save: Save, saving: Saving, value: Value) -> bool:
     return True
 
 
+# %% ../../../nbs/source/04_engine/5_record/12_frame.ipynb #af5afedd
+def _resume(tape: Tape, ops: list[Op], values: list[Value]) -> None:
+    """Let `tape` carry on after these `ops` and `values`, which come in their order."""
+    cursor, storages, latest = tape.cursor, tape.storages, dict[int, Value]()
+    cursor.ops[:], storages.values[:] = ops, values
+    for value in values:
+        if (previous := latest.get(id(value.origin))) is not None:
+            storages.overwritten[previous] = value.born
+        latest[id(value.origin)] = value
+        if (storage := value.origin()) is not None:
+            storages.current[id(storage)] = value
+    tape.claim.held = [weakref.ref(v) for v in values if v.recipe and v.store.tensor is not None]
+    tape.segment = values[-1].segment if values else 0
+    cursor.advance()
+    if ops and ops[-1].block == cursor.block:
+        cursor.block_start = ops[-1].index - ops[-1].place
+
+
 # %% ../../../nbs/source/04_engine/5_record/12_frame.ipynb #343615da
 class Frame:
     """One pass of `program`, on `inputs`. It refers to neither the tape nor autograd's graph."""
@@ -98,7 +116,7 @@ class Frame:
         self.slots: list[Content] = [(each.origin, each.nbytes, each.layout) for each in inputs]
         self.calls: list[Call] = []  # its length is the program counter
         # Of activations. Until they are expanded, those of kept ones simply hold their tensors.
-        self.saves: list[tuple[weakref.ref[Save], Saving]] = []
+        self.saves: list[tuple[weakref.ref[Save], Saving, int]] = []  # each with its slot
         # By slot
         self.stores: dict[int, Store] = {}
         self.fingerprints: dict[int, Tensor] = {}
@@ -151,7 +169,7 @@ class Frame:
                 continue
             if save.tensor is not None and not held_too:
                 left.append(entry)
-            elif _point_to(save, entry[1], value := self.value(entry[1].slot)):
+            elif _point_to(save, entry[1], value := self.value(entry[2])):
                 expanded.append((save, value))
         self._link(value for _, value in expanded if value.store.tensor is None)
         self.saves = left
@@ -166,7 +184,7 @@ class Frame:
         for save, value in self._expand_saves(held_too=whole):
             tape.saves.add(save, value, watch=False)
         ops = map(self.op, range(len(self.calls)) if whole else sorted(self._ops))
-        tape.resume(list(ops), [self._values[at] for at in sorted(self._values) if at < filled])
+        _resume(tape, list(ops), [self._values[at] for at in sorted(self._values) if at < filled])
 
     def complete(self) -> list[Value]:
         """The values that the sealed pass keeps, now with their recipes."""

@@ -94,8 +94,8 @@ def _is_fit(item: object) -> bool:
 
 # %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #c5a4e01b
 def _fingerprints(args: Args) -> dict[int, Tensor]:
-    storages = {at: t.untyped_storage() for at, t in enumerate(args) if isinstance(t, Tensor)}
-    return {at: fingerprint(storage, storage.nbytes()) for at, storage in storages.items()}
+    tensors = [(at, item) for at, item in enumerate(args) if isinstance(item, Tensor)]
+    return {at: fingerprint(tensor.untyped_storage()) for at, tensor in tensors}
 
 
 # %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #9d19c336

@@ -9,7 +9,7 @@ __all__ = ["InnerBackward"]
 from torch import Tensor
 
 from ...compat.autograd import after_backward, in_backward
-from ...compat.dispatch import no_torch_function, unobserved
+from ...compat.dispatch import unobserved
 from ..layouts import on_storage
 from ..replay.rebuild import rebuild, recipes_for
 from ..schedule import RECOMPUTE_EACH_USE, RECOMPUTE_ONCE
@@ -40,8 +40,7 @@ class InnerBackward:
 
     def catch_up(self) -> None:
         """Give each save its value."""
-        with no_torch_function():
-            self._tape.catch_up()
+        self._tape.catch_up()
 
     def fetch(self, value: Value) -> Tensor:
         """A tensor that holds `value`."""

@@ -43,7 +43,7 @@ Written = Sequence[tuple[Tensor, Value | None]]  # tensors, each with the value 
 # %% ../../../nbs/source/04_engine/5_record/00_program.ipynb #44f7357a
 def flatten(args: Sequence[Any], kwargs: Kwargs) -> tuple[list[Any], Nesting]:
     """All arguments in one list, and how they were nested. A list of sizes counts as one."""
-    leaves, lengths = [], []
+    leaves, lengths = list[Any](), []
     for item in (*args, *kwargs.values()):
         nested = type(item) is list and item and type(item[0]) is not int
         leaves += item if nested else [item]
@@ -193,11 +193,13 @@ class Slot(NamedTuple):
 
 # %% ../../../nbs/source/04_engine/5_record/00_program.ipynb #ca69e70d
 class Saving(NamedTuple):
-    """One tensor that autograd saves. The flags are those of its `Save`."""
+    """One tensor that autograd saves. Most flags are those of its `Save`."""
 
     slot: int | None  # `None` if it is simply held
     block: str
     position: int  # how many ops come before it
+    is_output: bool = False  # so holding the tensor itself would make a cycle
+    is_view: bool = False  # of anything but a weight. It may be an output too
     signs_only: bool = False
     read_before: bool = False
     saved_before: bool = False

@@ -21,7 +21,7 @@ from fastai_ckpt.compat.autograd import (
 
 from ...backends.instruments import Meter, counting
 from ...backends.registry import HOST, is_plain
-from ...compat.dispatch import no_torch_function
+from ...compat.dispatch import no_torch_function, unobserved
 from ...compat.observer import Observer
 from ...compat.tensors import is_weight, tensors_in
 from ..layouts import layout_of
@@ -162,13 +162,15 @@ class _Writer:
         instruction = instruction and with_outputs(instruction, op, result, tape.storages.values)
         if instruction and tape.draft is not None:
             tape.draft.instructions.append(instruction)
+        else:
+            tape.drafting = False
         tape.cursor.ops.append(op)
         return result
 
     def _is_drafted(self, op: Op, written: Written) -> bool:
         """Whether a program has come as far as `op`, with one device, flags and set of weights."""
         tape = self._tape
-        if tape.draft is None or len(tape.draft.instructions) != op.index or self._keep_all:
+        if not tape.drafting or self._keep_all:
             return False
         if any(tape.backward.weights.include(tensor.untyped_storage()) for tensor, _ in written):
             return False
@@ -214,7 +216,8 @@ class Recorder(Observer):
 
     def _take_over(self, frame: Frame, whole: bool) -> None:
         self._follower = self._saver.by_program = None
-        frame.expand(self._tape, whole)
+        with no_torch_function(), unobserved():
+            frame.expand(self._tape, whole)
 
     def stop(self) -> None:
         self._functions.stop()

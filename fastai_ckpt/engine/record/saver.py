@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ...backends.registry import is_plain
 from ...compat.autograd import is_builtin, is_replication, next_sequence_nr, sequence_nr
 from ...compat.dispatch import no_torch_function, unobserved
-from ...compat.tensors import alias, base_of, is_dense
+from ...compat.tensors import alias, base_of, is_dense, is_weight
 from ..layouts import fills_storage, layout_of
 from ..operators.packing import SIGNS
 from ..pieces.deferred import Deferred, Outline
@@ -58,6 +58,32 @@ def activation_save(backward: Backward, block: str, tensor: Tensor, position: in
     return save
 
 
+# %% ../../../nbs/source/04_engine/5_record/10_saver.ipynb #b4d32409
+def _saving_for(save: Save, tensor: Tensor, position: int) -> Saving:
+    is_view = base_of(tensor) is not tensor and not is_weight(tensor)
+    is_output = _saved_by_its_maker(tensor)
+    flags = is_output, is_view, save.signs_only, save.read_before, save.saved_before
+    slot = None if save.value is None else save.value.index
+    return Saving(slot, save.block, position, *flags)
+
+
+# %% ../../../nbs/source/04_engine/5_record/10_saver.ipynb #97a520e6
+def _pack_deferred(tape: Tape, tensor: Deferred, pack: Callable[[Tensor], Save]) -> Save:
+    """Save its sources in its place. Plain training would let those change, so we copy them."""
+    with unobserved():
+        if tensor.memory.formula is None:
+            return pack(alias(tensor.ordinary()))
+    outline, contents = Outline.of(tensor)
+    parts = [pack(content.tensor) for content in contents]
+    for part, content in zip(parts, contents, strict=True):
+        if part.value is not None:
+            known = content.fingerprint
+            part.snapshot = part.value.fingerprint_of(content.tensor) if known is None else known
+    save = Save(tape.backward, tape.cursor.block)
+    save.outline, save.parts = outline, parts
+    return save
+
+
 # %% ../../../nbs/source/04_engine/5_record/10_saver.ipynb #9e3a55a0
 class Saver:
     """The saved-tensor hook of one tape."""
@@ -78,31 +104,12 @@ class Saver:
         if may_have_value and (value := self._value_of(tensor)) and not value.external:
             save = self._pack_activation(value, tensor)
         elif isinstance(tensor, Deferred):
-            save = self._pack_deferred(tensor)
+            save = _pack_deferred(tape, tensor, self.pack)
         else:
             save = as_it_is(tape.backward, tape.cursor.block, tensor)
         self.recent.append((id(tensor), save))
         if tape.draft is not None:
-            slot, flags = save.value and save.value.index, (save.read_before, save.saved_before)
-            saving = Saving(slot, save.block, len(tape.cursor.ops), save.signs_only, *flags)
-            tape.draft.savings.append(saving)
-        return save
-
-    def _pack_deferred(self, tensor: Deferred) -> Save:
-        """Save its sources in its place. Plain training would let those change, so we copy them."""
-        with unobserved():
-            if tensor.memory.formula is None:
-                return self.pack(alias(tensor.ordinary()))
-        outline, contents = Outline.of(tensor)
-        parts = [self.pack(content.tensor) for content in contents]
-        for part, content in zip(parts, contents, strict=True):
-            if part.value is not None:
-                known = content.fingerprint
-                part.snapshot = (
-                    part.value.fingerprint_of(content.tensor) if known is None else known
-                )
-        save = Save(self._tape.backward, self._tape.cursor.block)
-        save.outline, save.parts = outline, parts
+            tape.draft.savings.append(_saving_for(save, tensor, len(tape.cursor.ops)))
         return save
 
     def _value_of(self, tensor: Tensor) -> Value | None:

@@ -67,9 +67,7 @@ def _state_of(roots: list[Any], names: tuple[str, ...], thorough: bool) -> list[
             state.append(repr(item))
         elif isinstance(item, Tensor):
             if thorough and not is_lazy(item) and has_storage(item) and is_plain(item):
-                state.append(
-                    fingerprint(storage := item.untyped_storage(), storage.nbytes()).tolist()
-                )
+                state.append(fingerprint(item.untyped_storage()).tolist())
         elif isinstance(item, np.ndarray):
             state.append(thorough and hash(item.tobytes()))
         elif isinstance(item, _GENERATORS):  # whoever names one is taken to draw from it

@@ -47,23 +47,23 @@ class Storages:
         # Those that have died. The callback is C code, as one in Python would lose Ctrl-C.
         self.freed: list[weakref.ref[torch.UntypedStorage]] = []
         self.replaced: set[Value] = set()  # they have taken the place of a weight's own memory
-        self._current: dict[int, Value] = {}  # by the id of the storage, which may have died
+        self.current: dict[int, Value] = {}  # by the id of the storage, which may have died
         self._cursor = cursor
 
     def find(self, tensor: Tensor) -> Value | None:
         """The value that `tensor` holds now, if we have met its storage."""
-        value = self._current.get(id(storage := tensor.untyped_storage()))
+        value = self.current.get(id(storage := tensor.untyped_storage()))
         return value if value is not None and value.origin() is storage else None
 
     def on(self, storage: torch.UntypedStorage) -> Value | None:
         """As `find`, by the storage itself."""
-        value = self._current.get(id(storage))
+        value = self.current.get(id(storage))
         return value if value is not None and value.origin() is storage else None
 
     def add(self, tensor: Tensor, previous: Value | None = None) -> Value:
         """Start a value on the storage of `tensor`, which held `previous` until now."""
         storage, cursor = tensor.untyped_storage(), self._cursor
-        value = self._current[id(storage)] = Value(
+        value = self.current[id(storage)] = Value(
             len(self.values),
             storage.nbytes(),
             layout_of(tensor),
@@ -82,7 +82,7 @@ class Storages:
         """Note that `value`, whose storage has died, has been rebuilt in that of `tensor`."""
         origin = weakref.ref(storage := tensor.untyped_storage(), self.freed.append)
         self.loans.append(Loan(value, len(self._cursor.ops), value.origin, origin))
-        self._current[id(storage)], value.origin = value, origin
+        self.current[id(storage)], value.origin = value, origin
 
     def value_of(self, tensor: Tensor) -> Value:
         """The value that `tensor` holds now; a new external one if its storage is unknown."""
@@ -125,26 +125,16 @@ class Storages:
 
     def release_checkpoints(self) -> bool:
         """Hold no activation, since autograd has saved none. Return whether any was held."""
-        held = [v for v in self._current.values() if not v.external and v.store is not RECOMPUTED]
+        held = [v for v in self.current.values() if not v.external and v.store is not RECOMPUTED]
         for value in held:
             value.store = RECOMPUTED
         return bool(held)
-
-    def restore(self, values: list[Value]) -> None:
-        """Have just these `values`, which were made elsewhere, and which come in their order."""
-        self.values[:], latest = values, dict[int, Value]()
-        for value in values:
-            if (previous := latest.get(id(value.origin))) is not None:
-                self.overwritten[previous] = value.born
-            latest[id(value.origin)] = value
-            if (storage := value.origin()) is not None:
-                self._current[id(storage)] = value
 
     def clear(self) -> None:
         """Forget every value."""
         for table in (self.values, self.inputs, self.overwritten, self.loans, self.replaced):
             table.clear()
-        self._current.clear()
+        self.current.clear()
 
 
 # %% ../../../nbs/source/04_engine/5_record/01_storages.ipynb #c3f24e45

@@ -51,8 +51,9 @@ class Tape:
         self.storages, self.saves = Storages(self.cursor), SaveLog()
         self.claim, self.drops = self.backward.claim, Drops()
         self.undo_log: UndoLog | None = None
-        self.first_node, self._segment = next_sequence_nr(), 0
+        self.first_node, self.segment = next_sequence_nr(), 0
         self.draft = None if path else Program([], [], [])  # for later passes on a new path
+        self.drafting = path is None  # every op so far has been routine
         self.expand: Callable[[], None] | None = None  # while a frame has a part of the pass
 
     def catch_up(self) -> None:
@@ -60,19 +61,6 @@ class Tape:
         if self.expand is not None:
             self.expand()
             self.expand = self.claim.complete = None
-
-    def resume(self, ops: list[Op], values: list[Value]) -> None:
-        """Carry on after these `ops` and `values`, which a frame has made."""
-        cursor = self.cursor
-        cursor.ops[:] = ops
-        self.storages.restore(values)
-        self.claim.held = [
-            weakref.ref(v) for v in values if v.recipe and v.store.tensor is not None
-        ]
-        self._segment = values[-1].segment if values else 0
-        cursor.advance()
-        if ops and ops[-1].block == cursor.block:
-            cursor.block_start = ops[-1].index - ops[-1].place
 
     def begin(self, operator: Operator) -> Op:
         """The op that is about to run. It joins the tape once it has."""
@@ -85,8 +73,8 @@ class Tape:
             cursor.checking |= operator not in self.known
         if index == self.max_ops:
             raise CheckpointError(_TOO_LONG.format(self.max_ops))
-        if cursor.segment != self._segment and not (self.saves.of or self.backward.bookmarks):
-            self._segment = cursor.segment
+        if cursor.segment != self.segment and not (self.saves.of or self.backward.bookmarks):
+            self.segment = cursor.segment
             if self.storages.release_checkpoints():  # so far, a frozen body
                 self.draft = None
         if claim.guarded:
@@ -137,13 +125,6 @@ class Tape:
             claim.saved = sum(value.nbytes for value in self.saves.of)
             for value in self.storages.values:
                 claim.count_new(value)
-
-    def bookmark(self, name: str, tensors: list[Tensor], keep: bool) -> None:
-        """Let the first of a block's input `tensors` be had by `name`, and perhaps `keep` all."""
-        for tensor in tensors if keep else ():
-            self.storages.keep(self.storages.value_of(tensor), tensor)
-        if tensors:
-            self.backward.bookmarks[name] = self.storages.bookmark(tensors[0])
 
     def leave_path(self) -> None:
         """The forward pass is not the planned one."""

@@ -55,6 +55,20 @@ def _collect_garbage(tape: Tape, known: KnownWrites) -> None:
         known.cycles |= before != (len(tape.storages.freed), len(tape.drops.dead))
 
 
+# %% ../../../nbs/source/04_engine/5_record/05_unseen.ipynb #de827c3c
+def _start_over(tape: Tape, old: Value, storage: torch.UntypedStorage) -> None:
+    """Begin a value without a recipe on `storage`, which has been written since it held `old`."""
+    if old.recipe is None or tape.storages.on(storage) is not old:
+        return
+    if old.store.tensor is not None:
+        old.store = RECOMPUTED
+    new = after_write(tape, old, tensor := on_storage(storage, old.layout))
+    new.reason = CUSTOM
+    if new in tape.saves.of:
+        tape.storages.keep(new, tensor)
+    tape.place(new, tensor)
+
+
 # %% ../../../nbs/source/04_engine/5_record/05_unseen.ipynb #1832d4a1
 class UnseenWrites:
     """Finds and follows the unseen writes of one tape, and takes the last look at what it drops."""
@@ -77,7 +91,7 @@ class UnseenWrites:
             if self._tape.cursor.checking and value.fingerprint is not None:
                 self._known.viewed.add(_site(value))
             elif _site(value) not in self._known.viewed:
-                self._start_over(value, tensor.untyped_storage())
+                _start_over(self._tape, value, tensor.untyped_storage())
 
     def note_dirty(self, tensor: Tensor) -> None:
         """A custom autograd function says that it has written `tensor`, if only with zeros."""
@@ -147,16 +161,4 @@ class UnseenWrites:
         # In one order, so that a pass that finds them and one that expects them number alike.
         self._written.sort(key=lambda written: written[0].index, reverse=True)
         while self._written:
-            self._start_over(*self._written.pop())
-
-    def _start_over(self, old: Value, storage: torch.UntypedStorage) -> None:
-        tape = self._tape
-        if old.recipe is None or tape.storages.on(storage) is not old:
-            return
-        if old.store.tensor is not None:
-            old.store = RECOMPUTED
-        new = after_write(tape, old, tensor := on_storage(storage, old.layout))
-        new.reason = CUSTOM
-        if new in tape.saves.of:
-            tape.storages.keep(new, tensor)
-        tape.place(new, tensor)
+            _start_over(self._tape, *self._written.pop())

@@ -7,7 +7,6 @@ __all__ = ["OnHold", "rebuild", "recipes_for", "restore"]
 
 # %% ../../../nbs/source/04_engine/3_replay/00_rebuild.ipynb #2f12e2f7
 from collections.abc import Callable, Iterable
-from dataclasses import replace
 from operator import attrgetter
 from typing import Any, NoReturn
 
@@ -133,7 +132,7 @@ def _run(
         and spare.store.tensor is None
         and spare not in scratch
     ):
-        made = replace(op, func=normalize_in_place).call(bases)
+        made = normalize_in_place(*resolve(op.args, bases))
     else:
         made = op.call(bases) if guard is None else _guarded_call(op, bases, guard, todo)
     results = tensors_in(made) if target is None else [bases[target]]
