@@ -21,7 +21,7 @@ from typing import Any
 from torch import nn
 
 from ..compat.tensors import bytes_of, held_tensors
-from ..engine.guard.claims import Claim, waiting_for
+from ..engine.guard.claims import Claim, State, waiting_for
 from ..engine.guard.eviction import evict
 from ..engine.guard.room import gather, insist, look_at_device, make_room, plan_fits
 from ..engine.limit import ROOMY
@@ -53,13 +53,13 @@ def _claim_for(
         return claim
     claim.size = growth = key.growth_over(entry.key)
     claim.scale = growth * max(growth, 1)  # attention grows with the square of the length
-    claim.saved, claim.trusted = limit.saved, limit.is_loose
+    claim.saved, claim.trusted = limit.step.saved, limit.is_loose
     if workload.allocated and limit.budget is not None:
         missing = workload.missing_gradients()
-        claim.withheld = max(workload.allocated + missing - limit.resident, 0)
+        claim.withheld = max(workload.allocated + missing - limit.step.resident, 0)
     elif limit.budget is not None:  # no allocator tells us, but the optimizer's state may grow
-        claim.withheld = max(workload.state_bytes() - limit.state, 0)
-    if limit.watches_device:
+        claim.withheld = max(workload.state_bytes() - limit.step.state, 0)
+    if limit.history.watches_device:
         look_at_device(claim, workload.missing_gradients())
     return claim
 
@@ -78,7 +78,7 @@ def tape_for(scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: 
             tape.resize(claim.size)
         elif not plan_fits(claim):
             if not limit.ratio:
-                insist(claim, limit.least * claim.size)
+                insist(claim, limit.step.least * claim.size)
             tape.guard()
     return tape
 
@@ -95,10 +95,10 @@ def make_way(scheduler: Scheduler, inputs: object) -> None:
     """Make room beside a model's waiting passes for one under `no_grad`, such as a teacher's."""
     for claim in waiting_for(scheduler)[-1:]:
         if (limit := claim.limit) is not None and limit.budget is not None:
-            growth = max(bytes_of(held_tensors(inputs)) / max(limit.inputs, 1), 1)
+            growth = max(bytes_of(held_tensors(inputs)) / max(limit.step.inputs, 1), 1)
             claim.tally()
             gather(claim)
-            make_room(claim, limit.inference * growth**2)
+            make_room(claim, limit.step.inference * growth**2)
 
 
 # %% ../../nbs/source/10_checkpointer/03_admission.ipynb #c76f5044
@@ -123,11 +123,12 @@ def may_go_unrecorded(claim: Claim) -> bool:
     if claim.alone or claim.limit is None:
         return not claim.guarded
     others = sum(rival.ledger.bytes + rival.pledged for rival in claim.rivals())
-    return not claim.guarded and ROOMY * (others + claim.limit.peak) <= claim.limit.nbytes
+    return not claim.guarded and ROOMY * (others + claim.limit.step.peak) <= claim.limit.nbytes
 
 
 # %% ../../nbs/source/10_checkpointer/03_admission.ipynb #4dab478e
 def wait_unrecorded(claim: Claim) -> None:
     """Count a pass that ran unrecorded as all that it may hold, until its backward pass."""
     if claim.limit is not None:
-        claim.pledged, claim.guarded = claim.limit.peak, False
+        claim.pledged = claim.limit.step.peak
+        claim.enter(State.PLANNED)

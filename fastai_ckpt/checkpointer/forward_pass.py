@@ -28,7 +28,7 @@ from ..compat.autograd import active_pack_hook, saved_hooks_allowed
 from ..compat.dispatch import no_torch_function
 from ..compat.tensors import bytes_of, held_tensors
 from ..compat.transforms import in_transform
-from ..engine.guard.claims import Claim
+from ..engine.guard.claims import Claim, State
 from ..engine.record.recorder import Recorder
 from ..engine.record.recording import Recording, close, drop_all, seal
 from ..engine.record.tape import Tape
@@ -80,7 +80,7 @@ def _start_hooks(forward: "ForwardPass", hooks: Hooks, needed: bool) -> None:
     if workload.backend.has_streams:  # the first operator may be on a side stream
         tape.cursor.on_side_stream(workload.backend)
     if limit is not None and not needed:
-        return hooks.look_out(most=limit.peak + bytes_of(workload.inputs))
+        return hooks.look_out(most=limit.step.peak + bytes_of(workload.inputs))
     if others:
         scheduler.warn_once(OTHER_HOOKS, RoundingWarning)
     if tape.path is None and workload.backend.supported:
@@ -210,6 +210,7 @@ class ForwardPass:
             if undo and self.tape.undo_log is not None:
                 self.tape.undo_log.undo()
             drop_all(recording)
-            self._claim.limit, self._claim.guarded = None, False
+            self._claim.limit = None
+            self._claim.enter(State.PLANNED)
             _seal(self, recording, Schedule())
         self._claim.stop_waiting()  # a traceback may hold it for long, but it is no step

@@ -23,6 +23,7 @@ from ..engine.guard.claims import Claim, allowance, waiting_for
 from ..engine.limit import RECENT
 from ..engine.record.recording import Recording
 from ..errors import BudgetError
+from ..margins import OBSERVED_MARGIN
 from ..measure.workload import Workload
 from ..sizes import format_size
 
@@ -44,7 +45,7 @@ def _meter_for(workload: Workload) -> Meter:
 
 # %% ../../nbs/source/10_checkpointer/03_peaks.ipynb #614edc65
 def _refuse(budget: int, peak: int, enough: float) -> BudgetError:
-    least = math.ceil(1.02 * enough)
+    least = math.ceil(OBSERVED_MARGIN * enough)
     return BudgetError(
         f"This step took {format_size(peak, round_up=True)} of a budget of {format_size(budget)}, "
         "and dropping more can't keep it from running out of memory. A custom backward pass, a "
@@ -114,11 +115,12 @@ class PeakCheck:
         if limit is None:
             raise _refuse(budget, peak, needed)
         allowed = allowance(claim, [])
-        used = allowed if claim.guarded else min(limit.peak, allowed)
-        if peak - budget > used - limit.least:
+        used = allowed if claim.guarded else min(limit.step.peak, allowed)
+        if peak - budget > used - limit.step.least:
             raise _refuse(budget, peak, needed)
         # The peak may lie where little is kept. Doubling soon finds out whether it can be lowered.
-        room = max(used - max(1.02 * needed - budget, self.unforeseen), limit.least)
+        excess = max(OBSERVED_MARGIN * needed - budget, self.unforeseen)
+        room = max(used - excess, limit.step.least)
         self.unforeseen, self._calm = claim.unforeseen + int(allowed - room), 0
         self._warn(
             f"A step passed its budget, so the next ones drop more: it took "

@@ -24,6 +24,7 @@ from ..engine.record.recording import Recording, drop_all, follow
 from ..engine.record.unseen import KnownWrites
 from ..engine.schedule import Schedule
 from ..errors import BudgetError, CheckpointWarning
+from ..margins import HEADROOM, TIGHT
 from ..measure.tally import Tally, cache_bytes, count_activations
 from ..measure.workload import Workload
 from ..report.plan import Plan
@@ -39,7 +40,6 @@ _COSTLY = 0.09  # of a step's peak, which includes it: a tenth more than without
 _STEADY = 3  # how many steps must have taken the same path for recording to stop
 _EAGER = 4  # how many shapes of batch are planned at first sight
 _RECURRING = 3  # a pass that the guard has served this often lately gets a plan
-_TIGHT = 1.4  # a budget under this many times a pass's least needs a plan, not estimates
 
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #bdfbda14
@@ -66,7 +66,7 @@ def _is_tight(claim: Claim) -> bool:
     limit = claim.limit
     if limit is None or limit.ratio or claim.measured:
         return False
-    return _TIGHT * claim.scaled(limit.least) > limit.nbytes - claim.withheld
+    return TIGHT * claim.scaled(limit.step.least) > limit.nbytes - claim.withheld
 
 
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #f1b39d6d
@@ -95,7 +95,7 @@ def _make(strategy: Strategy, workload: Workload, recording: Recording, warn: Wa
         raise
     if strategy.drops and not schedule.idle:
         limit = schedule.limit
-        peak = limit.peak if limit else count_activations(recording).kept.total()
+        peak = limit.step.peak if limit else count_activations(recording).kept.total()
         _warn_of_cache(workload, recording, peak, warn)
     return schedule
 
@@ -104,13 +104,13 @@ def _make(strategy: Strategy, workload: Workload, recording: Recording, warn: Wa
 def _replanned(entry: Entry) -> Entry:
     """`entry`, with a plan for the least room that its recent steps have left."""
     first, limit = entry.first or entry.schedule, entry.schedule.limit
-    if limit is None or first.limit is None or first.replan is None or not limit.rooms:
+    if limit is None or first.limit is None or first.replan is None or not limit.history.rooms:
         return entry
-    room = min(limit.rooms)
-    if room >= first.limit.peak - 1:
+    room = min(limit.history.rooms)
+    if room >= first.limit.step.peak - 1:
         schedule, entry.room = first, math.inf
-    elif room < min(limit.peak - 1, 0.99 * entry.room) or room > 1.1 * entry.room:
-        other, entry.room = first.replan(int(0.97 * room)), room
+    elif room < min(limit.step.peak - 1, 0.99 * entry.room) or room > 1.1 * entry.room:
+        other, entry.room = first.replan(int((1 - HEADROOM) * room)), room
         schedule = dataclasses.replace(other, sizes=first.sizes) if other else entry.schedule
     else:
         return entry

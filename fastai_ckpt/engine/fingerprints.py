@@ -37,7 +37,8 @@ mismatches: list[str] = []  # the block of each one so far
 # %% ../../nbs/source/04_engine/03_fingerprints.ipynb #2b2a3fa8
 # Note [What each step checks]
 #
-# 1. Each op is the one that the plan expects (record/tape.py). If not, the guard takes over.
+# 1. Each op is the one that the plan expects, on the values that it expects (record/follower.py,
+#    record/tape.py). If not, the guard takes over.
 # 2. The weights and inputs that a recipe reads have the versions that they had (replay/rebuild.py).
 # 3. A value gets a fingerprint when it is dropped or offloaded, and another when it is back. Both
 #    stay on the device. All pairs are compared at the end of the backward pass, with one wait, or

@@ -44,6 +44,10 @@ from .weights import Weight
 # 6. References point only backwards: from a save to its value, from that to its recipe, and on to
 #    the recipe's inputs. So each value is freed by its reference count, after its last reader.
 #    A kept value remembers its recipe only for as long as the guard may want to drop it.
+#
+# A pass that keeps to a known path does 1 to 4 by that path's program (record/follower.py). Its
+# values are then only entries in a frame. Those that replay needs become a `Value`, with a recipe,
+# when the forward pass ends, and the others if the guard ever asks (record/frame.py).
 
 
 # %% ../../nbs/source/04_engine/06_values.ipynb #4d8cb4a0

@@ -243,7 +243,7 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
             activation.held_until = max(last_moment(value.origin), value.born)
     fingerprints = _fingerprints(costs)
     statistics = list(itertools.accumulate([0, *(op.statistics_bytes for op in recording.ops)]))
-    # The last step's survivors may live into this forward pass, and `catch_up` runs beside
+    # The last step's survivors may live into this forward pass, and `rebuild_kept` runs beside
     # this step's.
     for at, moment in enumerate(costs.moments):
         moment.carried += (held := statistics[min(at, costs.turn)])

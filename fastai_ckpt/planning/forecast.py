@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..engine.schedule import Fate, Prediction, Timeline
+from ..margins import BATCH_SIZE_MARGIN, PEAK_MARGIN, RATIO_MARGIN
 from .cost_model import CostModel
 from .memory import StaticMemory
 from .progress import Progress
@@ -25,9 +26,7 @@ from .scaling import remeasured, scaled
 from .simulate import Simulation
 
 # %% ../../nbs/source/06_planning/11_forecast.ipynb #f675dc39
-_MARGIN = 1.01  # on every predicted peak
 _LOADING_COPIES = 2  # of the batch, while the next is collated and transformed
-_RESCALING = 1.03  # another batch size may get other kernels and another plan
 
 
 # %% ../../nbs/source/06_planning/11_forecast.ipynb #9846a8ba
@@ -72,7 +71,7 @@ class Forecast:
         static = self.static
         between = max(static.stepping, _LOADING_COPIES * static.batch)
         step_peak = max(step_peak, between + self.step.survivor_bytes)
-        return math.ceil((static.resident + step_peak) * _MARGIN)
+        return math.ceil((static.resident + step_peak) * PEAK_MARGIN)
 
     def peak(self, simulation: Simulation) -> int:
         """The predicted peak of all tensor memory under a plan, its first step included."""
@@ -102,7 +101,7 @@ class Forecast:
     def allowance(self, budget: int) -> int:
         """What `budget` leaves for the step itself."""
         usable = int(budget / self.fragmentation + 1e-6)
-        return int(usable / _MARGIN + 1e-6) - self.static.resident
+        return int(usable / PEAK_MARGIN + 1e-6) - self.static.resident
 
     def for_ratio(self, ratio: float) -> tuple[CostModel, int]:
         """The trace to plan on, and its limit, so that `ratio` holds whatever the loss needs."""
@@ -111,7 +110,8 @@ class Forecast:
         peak, loss = int(plain.max()), self.step.loss_bytes
         # A large loss would raise plain training's peak too, and with it our limit.
         credit = ratio * max(int(plain[self.step.turn]) + loss - peak, 0)
-        rounding = 1.005 + (self.fragmentation - 1) / 4  # a GPU's allocator hands out whole blocks
+        # A GPU's allocator hands out whole blocks.
+        rounding = RATIO_MARGIN + (self.fragmentation - 1) / 4
         return self.step.with_loss(int(loss - credit)), int(ratio * peak / rounding)
 
     def scaled(self, factor: float) -> "Forecast":
@@ -134,7 +134,7 @@ def largest_batch(
         if measure:
             other = dataclasses.replace(other, step=remeasured(other.step, progress))
         peak = other.plain_peak if fates is None else other.peak(Simulation(other.costs, fates))
-        doubt = (peak - other.static.resident) * (_RESCALING - 1) * (bs != forecast.bs)
+        doubt = (peak - other.static.resident) * (BATCH_SIZE_MARGIN - 1) * (bs != forecast.bs)
         return other.budget_for(peak + int(doubt)) > budget
 
     bound = forecast.bs

@@ -6,7 +6,9 @@
 __all__ = ["describe_step"]
 
 # %% ../../nbs/source/06_planning/13_guarding.ipynb #e37c4bf9
-from ..engine.limit import Limit, Needs
+from dataclasses import replace
+
+from ..engine.limit import Limit, Measured, Needs
 from .cost_model import CostModel
 from .forecast import Forecast
 from .profile import Profile
@@ -32,24 +34,30 @@ def _needs_by_block(costs: CostModel) -> dict[str, Needs]:
     return needs
 
 
-# %% ../../nbs/source/06_planning/13_guarding.ipynb #0d76526d
-def describe_step(limit: Limit, forecast: Forecast, plan: Simulation) -> Limit:
-    """Fill in what `limit` knows of the pass that `plan` is for."""
+# %% ../../nbs/source/06_planning/13_guarding.ipynb #50c3e09c
+def describe_step(limit: Limit, forecast: Forecast, plan: Simulation, inputs: int = 0) -> Limit:
+    """`limit`, with what it has to know of the pass that `plan` is for, and of its `inputs`."""
     costs, static = plan.costs, forecast.static
-    by_block = _needs_by_block(
-        forecast.costs if costs.has_splits() else costs
-    )  # other shapes get none
-    limit.needs = by_block, Needs(*map(max, zip(*by_block.values(), strict=True)))
-    limit.fixed = 3 * max(moment.weight_bytes for moment in costs.moments)
-    limit.peak = plan.peak if limit.budget is None else forecast.step_peak(plan.profile)
-    limit.least = min(costs.planning_peak(), limit.peak)
-    limit.inference = int(Profile(costs).bytes[: costs.turn + 1].max())
-    limit.saved = sum(each.nbytes for each in costs.activations if each.saved_at)
-    limit.largest = max([each.nbytes for each in costs.activations] + [1])
-    limit.mean = max(limit.saved, 1) / max(sum(bool(a.saved_at) for a in costs.activations), 1)
-    limit.waiting = costs.survivor_bytes + (0 if limit.ratio else costs.loss_bytes + static.batch)
-    limit.gradients, limit.resident = static.gradients, static.resident + costs.survivor_bytes
-    limit.state = static.optimizer
+    # The guard serves other shapes, and those run no kernel in pieces.
+    by_block = _needs_by_block(forecast.costs if costs.has_splits() else costs)
+    peak = plan.peak if limit.budget is None else forecast.step_peak(plan.profile)
+    saved = [each.nbytes for each in costs.activations if each.saved_at]
+    step = Measured(
+        needs=(by_block, Needs(*map(max, zip(*by_block.values(), strict=True)))),
+        fixed=3 * max(moment.weight_bytes for moment in costs.moments),
+        peak=peak,
+        least=min(costs.planning_peak(), peak),
+        saved=sum(saved),
+        largest=max([each.nbytes for each in costs.activations] + [1]),
+        mean=max(sum(saved), 1) / max(len(saved), 1),
+        inputs=inputs,
+        inference=int(Profile(costs).bytes[: costs.turn + 1].max()),
+        waiting=costs.survivor_bytes + (0 if limit.ratio else costs.loss_bytes + static.batch),
+        gradients=static.gradients,
+        resident=static.resident + costs.survivor_bytes,
+        state=static.optimizer,
+    )
     if limit.ratio:  # the guard adds its share of what is saved
-        limit.nbytes = max(limit.nbytes, plan.peak) - int(limit.ratio * limit.saved)
-    return limit
+        nbytes = max(limit.nbytes, plan.peak) - int(limit.ratio * step.saved)
+        limit = replace(limit, nbytes=nbytes)
+    return replace(limit, step=step)

@@ -22,6 +22,7 @@ from dataclasses import replace
 import numpy as np
 
 from ..errors import BudgetError
+from ..margins import PLANNED_MARGIN
 from ..sizes import format_size
 from .cost_model import CostModel
 from .forecast import Forecast, largest_batch
@@ -34,7 +35,6 @@ from .simulate import Simulation
 # %% ../../nbs/source/06_planning/12_limits.ipynb #41d073bd
 _CLEAR = 1.5  # times the floor: from there up, pieces gain nothing
 _BELOW_BLOCKS = (0.9, 0.93, 0.96, 1)  # of their peak: the aim, and what it yields to for time
-_SLACK = 1.002  # on a budget that we suggest: the next run may hold a few more small tensors
 
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #3f344d09
@@ -140,7 +140,7 @@ def within_budget(forecast: Forecast, budget: int, progress: Progress) -> Simula
 # %% ../../nbs/source/06_planning/12_limits.ipynb #ef3801fa
 def smallest_budget(forecast: Forecast, lean: Simulation) -> int:
     """The budget to suggest for the leanest plan."""
-    return math.ceil(forecast.budget_for(forecast.peak(lean)) * _SLACK)
+    return math.ceil(forecast.budget_for(forecast.peak(lean)) * PLANNED_MARGIN)
 
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #78b8af25

@@ -26,11 +26,11 @@ from fastai_ckpt.planning.limits import (
 
 from ..backends.base import Backend
 from ..compat.tensors import bytes_of
-from ..engine.guard.claims import OF_FREE_MEMORY
 from ..engine.limit import ROOMY, Limit
 from ..engine.record.deferring import NOTHING, Deferral, logit_widths
 from ..engine.record.recording import Recording
 from ..engine.schedule import RECOMPUTE_EACH_USE, Prediction, Schedule
+from ..margins import HEADROOM, OF_FREE_MEMORY
 from ..measure.full_device import too_large
 from ..measure.workload import Workload
 from ..planning.cost_model import CostModel
@@ -70,11 +70,11 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
     """`plan` as the engine follows it, with the means to plan again for another room."""
 
     def replan(room: int) -> Schedule | None:
-        if room < limit.least:
+        if room < limit.step.least:
             return None
         other = within_room(forecast.costs, room, forecast.exact, Progress())
-        fits = other.peak <= room
-        return _schedule_of(other, forecast, replace(limit, peak=other.peak)) if fits else None
+        tighter = replace(limit, step=limit.step._replace(peak=other.peak))
+        return _schedule_of(other, forecast, tighter) if other.peak <= room else None
 
     plain = int(plan.costs.plain_profile().max())
     return Schedule(
@@ -91,9 +91,9 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #74ca43be
 def _room_on_device(forecast: Forecast, capacity: int) -> int:
-    """What a step may take of a device that has `capacity`, with the guard's margin and 3% more."""
+    """What a step may take of a device that has `capacity`, without the guard acting."""
     free = capacity - forecast.static.resident - forecast.step.survivor_bytes
-    return int(0.97 * OF_FREE_MEMORY * free / forecast.fragmentation)
+    return int((1 - HEADROOM) * OF_FREE_MEMORY * free / forecast.fragmentation)
 
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #a26e1b80
@@ -122,7 +122,7 @@ def _fit_budget(
     """The plan for a budget in bytes, its limit, and a warning if it falls short."""
     limit, warning, spare = strategy.limit(forecast, budget), "", workload.unseen_bytes()
     if spare and (plan := within_budget(forecast, budget - spare, progress)):  # if it can be had
-        limit.nbytes = forecast.allowance(budget - spare)
+        limit = replace(limit, nbytes=forecast.allowance(budget - spare))
     else:
         plan, warning = strategy.choose(forecast, budget, progress)
     if workload.backend.frugal:
@@ -146,7 +146,7 @@ def _fit_device(
         if not limit.strict:  # a limit in bytes, so that a smaller batch can follow the same plan
             return plan, Limit("the device", max(room, plan.peak), strict=False, aim=True), ""
     if limit.aim:
-        limit.ratio = plan.peak / int(forecast.costs.plain_profile().max())
+        limit = replace(limit, ratio=plan.peak / int(forecast.costs.plain_profile().max()))
     return plan, limit, warning
 
 
@@ -162,11 +162,10 @@ def _plan_device(strategy: "MemoryAware", workload: Workload, recording: Recordi
         plan, limit, warning = _fit_device(strategy, workload, forecast, progress)
     else:
         plan, limit, warning = _fit_budget(strategy, workload, forecast, budget, progress)
-    limit.watches_device = strategy.budget_on(backend) is None and workload.allocated > 0
-    limit.inputs = bytes_of(workload.inputs)
+    limit.history.watches_device = strategy.budget_on(backend) is None and workload.allocated > 0
+    limit = describe_step(limit, forecast, plan, bytes_of(workload.inputs))
     backend.expect_crowding(forecast.peak(plan) > _CROWDED * workload.capacity(forecast.static))
-    schedule = _schedule_of(plan, forecast, describe_step(limit, forecast, plan))
-    return replace(schedule, warning=warning)
+    return replace(_schedule_of(plan, forecast, limit), warning=warning)
 
 
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #525cc405

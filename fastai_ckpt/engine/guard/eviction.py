@@ -12,7 +12,7 @@ from collections.abc import Container
 from ...compat.tensors import is_shared
 from ..schedule import RECOMPUTE_ONCE
 from ..values import Op, Value
-from .claims import Claim
+from .claims import Claim, State
 
 # %% ../../../nbs/source/04_engine/2_guard/01_eviction.ipynb #3ea79721
 _HOST_EFFORT = 20_000  # an operator's call takes as long as writing this many bytes
@@ -79,5 +79,6 @@ def evict(claim: Claim, rivals: list[Claim], nbytes: float, spared: Container[Va
             source.burden += _effort(value) + value.burden
         value.drop()
         value.fate, value.burden, value.evicted = RECOMPUTE_ONCE, 0, True
-        holder.guarded, holder.trusted, freed = True, False, freed + value.nbytes
+        holder.enter(State.GUARDED)
+        holder.trusted, freed = False, freed + value.nbytes
     return freed

@@ -18,30 +18,23 @@ __all__ = [
 import math
 from collections.abc import Callable, Container
 
+from fastai_ckpt.margins import (
+    HEADROOM,
+    OBSERVED_MARGIN,
+    OF_FREE_MEMORY,
+    PLANNED_MARGIN,
+    WORKING_ROOM,
+)
+
 from ...errors import BudgetError
 from ...sizes import format_size
 from ..values import Value
-from .claims import OF_FREE_MEMORY, Claim, allowance
+from .claims import Claim, State, allowance
 from .eviction import evict
 
 # %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #b6690162
 Spared = Callable[[], Container[Value]]  # the values that a replay has yet to read
-_SLACK = 0.03  # of the limit: what is dropped beyond the need, so that it is done less often
-_WORKING_ROOM = 1.25  # times the least that a pass needs: with less, it would replay without end
 _TOLERANCE = 0.1  # of a ratio's allowance: how far cautious estimates may pass it unremarked
-
-# %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #362fe9d4
-# Note [The guard's states]
-#
-# A forward pass is in one of three states, which its `Claim` holds. It only ever moves down.
-#
-# 1. Planned. Its plan keeps the limit by itself. Nothing is counted.
-# 2. Guarded (`guarded`). Each new value is counted, and before each op `make_room` drops kept
-#    values until the op fits. A pass comes here if it leaves its path, is larger than the planned
-#    one, has to share the limit with other passes, or runs out of memory; or if its backward pass
-#    keeps the graph. Only a new plan for that very pass takes it back to the first state.
-# 3. Settled (`settled`). Its backward pass has begun in the first state. Its kept values have
-#    forgotten their recipes, so that their inputs can be freed, and nothing more can be dropped.
 
 
 # %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #6f765a91
@@ -64,13 +57,13 @@ def gather(claim: Claim) -> list[Claim]:
 def look_at_device(claim: Claim, coming: int = 0) -> None:
     """Cap the passes at what the device has free now, less the bytes that are `coming`."""
     backend, limit, rivals = claim.backend, claim.limit, gather(claim)
-    free, least = backend.free_memory(), claim.scaled(limit.least) if limit else 0
+    free, least = backend.free_memory(), claim.scaled(limit.step.least) if limit else 0
     with_margin = OF_FREE_MEMORY * (free - coming) / backend.fragmentation
     # Counting what the pass holds takes time, and can't matter where a plain pass would fit too.
-    if limit is None or with_margin < claim.scaled(limit.peak + limit.saved):
+    if limit is None or with_margin < claim.scaled(limit.step.peak + limit.step.saved):
         claim.tally()
     held = _held(claim, rivals)
-    claim.cap = max(held + with_margin, min(_WORKING_ROOM * least, held + free))
+    claim.cap = max(held + with_margin, min(WORKING_ROOM * least, held + free))
 
 
 # %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #d2fbf544
@@ -79,7 +72,7 @@ def plan_fits(claim: Claim) -> bool:
     assert claim.limit is not None
     rivals = gather(claim)
     others = sum(rival.ledger.bytes for rival in rivals)
-    peak = claim.scaled(claim.limit.peak) if claim.trusted else claim.limit.peak
+    peak = claim.scaled(claim.limit.step.peak) if claim.trusted else claim.limit.step.peak
     return others + peak <= min(allowance(claim, rivals), claim.cap) + 1
 
 
@@ -92,7 +85,7 @@ def make_room(claim: Claim, need: float, spared: Spared = tuple) -> float:
     allowed = allowance(claim, rivals)
     if (excess := _held(claim, rivals) + need - min(allowed, claim.cap)) <= 0:
         return 0
-    evict(claim, rivals, excess + _SLACK * min(allowed, claim.cap), spared())
+    evict(claim, rivals, excess + HEADROOM * min(allowed, claim.cap), spared())
     return max(_held(claim, rivals) + need - allowed, 0)
 
 
@@ -123,7 +116,8 @@ def insist(claim: Claim, need: float, spared: Spared = tuple) -> None:
     cause, fix = _cause(claim, rivals)
     problem = f"This step can't keep {limit.name}, even with all dropped that can be: {cause}."
     if limit.budget is not None:
-        least = math.ceil((limit.budget + 1.02 * excess * claim.backend.fragmentation) * 1.002)
+        more = OBSERVED_MARGIN * excess * claim.backend.fragmentation
+        least = math.ceil((limit.budget + more) * PLANNED_MARGIN)
         enough = format_size(least, round_up=True)
         raise BudgetError(f"{problem} Raise the budget to {enough} or more, or {fix}.", least)
     if limit.strict and excess > need:  # what is held is too much by itself: that is no estimate
@@ -152,7 +146,8 @@ def give_way(claim: Claim, failures: int, spared: Spared = tuple) -> bool:
     if not evict(claim, gather(claim), math.inf, spared()):
         claim.backend.failures += raised
         return False
-    if claim.limit is not None and not claim.settled:
-        claim.guarded = claim.limit.watches_device = True
+    if claim.limit is not None and claim.state is not State.SETTLED:
+        claim.enter(State.GUARDED)
+        claim.limit.history.watches_device = True
         look_at_device(claim)
     return True

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ...compat.autograd import next_sequence_nr
 from ...errors import CheckpointError
-from ..guard.claims import Claim
+from ..guard.claims import Claim, State
 from ..guard.room import make_room, plan_fits
 from ..operators.facts import Operator
 from ..replay.pending import Backward
@@ -121,7 +121,7 @@ class Tape:
         self.catch_up()
         (claim := self.claim).measured &= measured
         if claim.limit is not None and not claim.guarded:
-            claim.guarded = True
+            claim.enter(State.GUARDED)
             claim.saved = sum(value.nbytes for value in self.saves.of)
             for value in self.storages.values:
                 claim.count_new(value)

@@ -20,7 +20,7 @@ from ...compat.autograd import after_backward, graph_is_kept, in_backward
 from ...compat.tensors import version
 from ...errors import RoundingWarning
 from ..fingerprints import Pair, compare, verify_now
-from ..guard.claims import Claim
+from ..guard.claims import Claim, State
 from ..guard.room import look_at_device, note_room, plan_fits
 from ..layouts import Layout, copy_of
 from ..schedule import Substitute
@@ -82,23 +82,19 @@ class Backward:
         """Leave the backward pass to its plan if that will do, and to the guard if not."""
         claim.trusted &= not graph_is_kept()
         if claim.limit is not None:
-            if claim.limit.watches_device:
+            if claim.limit.history.watches_device:
                 look_at_device(claim)
             note_room(claim)
         # In a graph that is kept, no rebuilt value dies by itself.
         if graph_is_kept() or (claim.limit is not None and not plan_fits(claim)):
-            claim.tally()
-            claim.guarded = True
-        if not claim.guarded:
-            claim.stop_waiting()
-            claim.settled, claim.complete = True, None
-            for value in claim.kept():
-                value.recipe = None  # so that what it was made from can die
+            claim.enter(State.GUARDED)
+        elif not claim.guarded:
+            claim.enter(State.SETTLED)
 
     def _succeed(self) -> None:
         backend, limit = self.claim.backend, self.claim.limit
         if limit is not None and self.claim.measured:
-            limit.rooms.append(self.claim.room)
+            limit.history.rooms.append(self.claim.room)
         if not graph_is_kept():
             self.claim.stop_waiting()
         if len(backend.failures) > self.failures and not backend.searches():

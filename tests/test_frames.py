@@ -1,0 +1,175 @@
+"""Steady passes run by their program, and can become a tape at any point."""
+
+import gc
+import itertools
+
+import pytest
+import torch
+from torch import nn
+
+from fastai_ckpt import (
+    CheckpointError,
+    CheckpointModule,
+    GradientCheckpointCallback,
+    MemoryAware,
+    Uniform,
+)
+from fastai_ckpt.engine.record.follower import Follower
+from fastai_ckpt.engine.record.tape import Tape
+from tests.helpers import (
+    Lambda,
+    assert_nothing_left_on,
+    assert_trains_alike,
+    convnet,
+    loss_of,
+    mlp,
+    replaying,
+    train,
+)
+from tests.learners import image_learner
+
+pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
+STRATEGIES = [Uniform(2), MemoryAware("low"), MemoryAware(ratio=0.7)]
+each_strategy = pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+
+
+def wrapped(strategy):
+    return lambda model: CheckpointModule(model, strategy=strategy)
+
+
+def images(model):
+    return loss_of(model(torch.randn(8, 3, 16, 16)))
+
+
+def frozen_convnet():
+    model = convnet()
+    for block in model[1]:
+        block.conv2.requires_grad_(False)
+    return model
+
+
+def transformer():
+    layers = [nn.TransformerEncoderLayer(16, 2, 64, batch_first=True) for _ in range(4)]
+    return nn.Sequential(*layers)
+
+
+@pytest.fixture
+def recorded(monkeypatch):
+    """Every operator that the recorder, and not a follower, has had to run."""
+
+    def begin(tape, operator):
+        operators.append(operator)
+        return original(tape, operator)
+
+    operators, original = [], Tape.begin
+    monkeypatch.setattr(Tape, "begin", begin)
+    return operators
+
+
+@each_strategy
+@pytest.mark.parametrize("make", [convnet, frozen_convnet])
+def test_a_steady_pass_records_nothing(make, strategy, recorded):
+    def step(model):
+        recorded.clear()
+        return images(model)
+
+    assert_trains_alike(make, wrapped(strategy), step, steps=4)
+    assert not recorded
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
+def test_one_program_serves_changing_lengths(strategy, recorded):
+    def step(model):
+        recorded.clear()
+        loss = loss_of(model(torch.randn(4, next(lengths), 16)))
+        counts.append(len(recorded))
+        return loss
+
+    counts, lengths = [], itertools.cycle([64, 64, 64, 33, 48, 40])
+    assert_trains_alike(transformer, wrapped(strategy), step, steps=6)
+    assert counts[6] and not any(counts[8:])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
+def test_the_recorder_can_take_over_at_any_op(strategy, monkeypatch):
+    def run(follower, *call):
+        if len(follower.frame.calls) == len(handed_over):
+            handed_over.append(call[0].name)
+            return NotImplemented
+        return original(follower, *call)
+
+    handed_over, original = [], Follower.run
+    monkeypatch.setattr(Follower, "run", run)
+    assert_trains_alike(lambda: convnet(depth=3), wrapped(strategy), images, steps=40)
+    assert {"convolution", "relu_", "add", "addmm"} <= set(handed_over)
+
+
+def twice(model):
+    return images(model) * images(model)
+
+
+def keeping_the_graph(model):
+    (loss := images(model)).backward(retain_graph=True)
+    return loss
+
+
+def with_a_penalty(model):
+    x = torch.randn(8, 3, 16, 16, requires_grad=True)
+    (slope,) = torch.autograd.grad(loss := loss_of(model(x)), x, create_graph=True)
+    return loss + slope.square().sum()
+
+
+def with_a_teacher(model):
+    loss = images(model)
+    with torch.no_grad():
+        target = images(model)
+    return (loss - target).square()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
+@pytest.mark.parametrize("late", [twice, keeping_the_graph, with_a_penalty, with_a_teacher])
+def test_a_steady_pass_may_turn_out_to_be_part_of_another_kind_of_step(late, strategy):
+    steps = itertools.cycle([images, images, images, late, images])
+    assert_trains_alike(convnet, wrapped(strategy), lambda model: next(steps)(model), steps=5)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
+def test_weights_that_are_stepped_before_the_backward_pass_of_a_steady_pass_are_named(strategy):
+    model, x = wrapped(strategy)(mlp()), torch.randn(256, 16)
+    train(model, lambda model: loss_of(model(x)))
+    loss = loss_of(model(x))
+    torch.optim.SGD([p for p in model.parameters() if p.ndim == 1], lr=1).step()
+    with pytest.raises(CheckpointError, match="stepped by an optimizer"):
+        loss.backward()
+
+
+@each_strategy
+def test_numbers_and_weights_are_those_of_each_pass(strategy):
+    def make():
+        scaled = lambda self, x: (self.inner(x) * self.factor).tanh()  # noqa: E731
+        return nn.Sequential(*[Lambda(scaled, inner=block, factor=1.0) for block in mlp(6)])
+
+    def step(model):
+        for block in model.modules():
+            if isinstance(block, Lambda):
+                block.factor += 0.25
+                block.inner[0].bias = nn.Parameter(torch.randn(16))
+        return loss_of(model(torch.randn(512, 16)))
+
+    assert_trains_alike(make, wrapped(strategy), step, steps=4)
+
+
+def test_the_collector_runs_again_after_a_steady_batch_and_after_one_that_fails():
+    def fail_later(*_):
+        if next(calls) == 4:
+            raise KeyError
+
+    learn, calls = image_learner(), itertools.count()
+    learn.model[-1].register_forward_hook(fail_later)
+    learn.add_cb(GradientCheckpointCallback(strategy=Uniform(2)))
+    with replaying(), pytest.raises(KeyError):
+        learn.fit(3)
+    assert gc.isenabled()
+    learn.fit(1)
+    assert gc.isenabled()
+    assert_nothing_left_on()
