@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import weakref
 
 import pytest
 import torch
@@ -16,6 +17,7 @@ from fastai_ckpt import (
 )
 from fastai_ckpt.engine.record.follower import Follower
 from fastai_ckpt.engine.record.tape import Tape
+from fastai_ckpt.engine.replay.pending import pending
 from tests.helpers import (
     Lambda,
     assert_nothing_left_on,
@@ -173,3 +175,112 @@ def test_the_collector_runs_again_after_a_steady_batch_and_after_one_that_fails(
     learn.fit(1)
     assert gc.isenabled()
     assert_nothing_left_on()
+
+
+def blocks_of(function, **buffers):
+    def block():
+        made = Lambda(function, first=nn.Linear(64, 64), second=nn.Linear(64, 64))
+        for name, size in buffers.items():
+            made.register_buffer(name, torch.ones(size))
+        return made
+
+    return nn.Sequential(*[block() for _ in range(4)])
+
+
+def rows(model):
+    return loss_of(model(torch.randn(512, 64)))
+
+
+def test_buffers_that_are_written_in_a_list_are_left_to_the_recorder(recorded):
+    def decay(self, x):
+        torch._foreach_mul_([self.mean, self.spread], 0.9)
+        return self.second(self.first(x).sin())
+
+    def step(model):
+        recorded.clear()
+        return rows(model)
+
+    assert_trains_alike(lambda: blocks_of(decay, mean=4, spread=4), wrapped(Uniform(2)), step)
+    assert recorded[0].name == "_foreach_mul_"
+
+
+@each_strategy
+def test_a_buffer_that_is_always_written_may_come_to_be_read(strategy):
+    def forward(self, x):
+        self.calls = getattr(self, "calls", 0) + 1
+        y = self.second((self.first(x) + (self.state if self.calls > 3 else self.start)).sin())
+        self.state.add_(1)
+        return y
+
+    make = lambda: blocks_of(forward, state=(512, 64), start=(512, 64))  # noqa: E731
+    assert_trains_alike(make, wrapped(strategy), rows, steps=5)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
+def test_a_waiting_pass_holds_nothing_that_no_save_leads_to(strategy):
+    def forward(self, x):
+        with torch.no_grad():
+            large = x.repeat(8, 1)
+        storages.append(weakref.ref(large.untyped_storage()))
+        return self.second(self.first(x).sin()) + large.view(8, -1, 64).mean(0)
+
+    storages, model = [], wrapped(strategy)(nn.Sequential(mlp(4, 64), blocks_of(forward)[0]))
+    train(model, rows)
+    loss = rows(model)
+    assert storages[-1]() is None
+    loss.backward()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
+def test_an_output_that_starts_to_be_saved_makes_no_cycle(strategy):
+    def forward(self, x):
+        with torch.set_grad_enabled(len(storages) >= 3):
+            gate = x.tanh()
+        storages.append(weakref.ref(gate.untyped_storage()))
+        return self.first(x) + gate
+
+    storages, model = [], wrapped(strategy)(nn.Sequential(mlp(4, 64), blocks_of(forward)[0]))
+    train(model, rows)
+    rows(model)
+    assert storages[-1]() is None and not pending
+
+
+def test_the_guard_replays_a_waiting_pass_with_the_weights_that_it_read():
+    def step(model):
+        loss = rows(model)
+        if next(late):
+            own = [weight.data for weight in model.parameters()]
+            for weight in model.parameters():
+                weight.data = 0.9 * weight.data
+            with torch.no_grad():
+                rows(model)
+            for weight, data in zip(model.parameters(), own, strict=True):
+                weight.data = data
+            loss = loss + rows(model)
+        return loss
+
+    late = itertools.cycle([False] * 3 + [True])
+    assert_trains_alike(lambda: mlp(8, 64), wrapped(MemoryAware("4MB")), step, steps=4)
+
+
+@pytest.mark.parametrize("odd_one", [1, 3, 5])
+def test_the_guard_replays_a_kept_value_with_the_flags_that_it_had(odd_one):
+    def forward(self, x):
+        self.calls += 1
+        with torch.backends.mkldnn.flags(enabled=self.calls < 4 or self.usual):
+            y = self.conv(x)
+        return nn.functional.gelu(y).sin()
+
+    def make():
+        usual = [at != odd_one for at in range(6)]
+        conv = lambda: nn.Conv2d(16, 16, 3, padding=1)  # noqa: E731
+        return nn.Sequential(*[Lambda(forward, conv=conv(), calls=0, usual=u) for u in usual])
+
+    def step(model):
+        loss = loss_of(model(torch.randn(8, 16, 32, 32)))
+        if next(late):
+            loss.backward(retain_graph=True)
+        return loss
+
+    late = itertools.cycle([False] * 3 + [True])
+    assert_trains_alike(make, wrapped(MemoryAware("low")), step, steps=4)

@@ -21,7 +21,7 @@ from typing import Any
 from torch import nn
 
 from ..compat.tensors import bytes_of, held_tensors
-from ..engine.guard.claims import Claim, State, waiting_for
+from ..engine.guard.claims import Claim, State, needs_of, waiting_for
 from ..engine.guard.eviction import evict
 from ..engine.guard.room import gather, insist, look_at_device, make_room, plan_fits
 from ..engine.limit import ROOMY
@@ -87,7 +87,7 @@ def tape_for(scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: 
 def before_waiting(claim: Claim) -> None:
     """Make room for the loss, and for the backward pass until it first asks for an activation."""
     if claim.guarded:
-        insist(claim, claim.scaled(claim.needs("").backward))
+        insist(claim, claim.scaled(needs_of(claim, "").backward))
 
 
 # %% ../../nbs/source/10_checkpointer/03_admission.ipynb #648f00db

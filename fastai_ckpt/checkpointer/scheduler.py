@@ -251,16 +251,15 @@ class Scheduler:
             finally:  # a plan that defers less may need more, so a figure that is kept stays kept
                 if in_vain := backward.deferred_in_vain and not fits:
                     self.first_stage = backward.deferred_from + 1
-            path = recording.path
             if schedule.warning and self.strategy.drops:
                 self.warn_once(schedule.warning)
             if schedule.warning_if_whole and not any(t.grad_fn for t in workload.inputs):
                 check = partial(_warn_if_whole, self.warn_once, schedule.warning_if_whole)
                 recording.backward.on_success.append(partial(check, recording.nodes))
+            entry = Entry(key, recording.path, schedule)
             if recording.presumed or recording.revoked or in_vain:  # so its plan serves only once
-                path = dataclasses.replace(path, hash=0)
+                entry.path = dataclasses.replace(entry.path, hash=0)
                 self._wanted.add(key)
-            entry = Entry(key, path, schedule)
-            self.known.update(path.operators)
+            self.known.update(entry.path.operators)
         follow(recording, entry.schedule)
         return entry

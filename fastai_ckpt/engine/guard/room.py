@@ -11,6 +11,7 @@ __all__ = [
     "look_at_device",
     "make_room",
     "note_room",
+    "outgrows_plan",
     "plan_fits",
 ]
 
@@ -74,6 +75,20 @@ def plan_fits(claim: Claim) -> bool:
     others = sum(rival.ledger.bytes for rival in rivals)
     peak = claim.scaled(claim.limit.step.peak) if claim.trusted else claim.limit.step.peak
     return others + peak <= min(allowance(claim, rivals), claim.cap) + 1
+
+
+# %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #0d39928f
+def outgrows_plan(claim: Claim, growth: float) -> bool:
+    """Note that a value is `growth` times its planned size. Return whether that takes the guard."""
+    if growth <= 1 and not (claim.limit and claim.limit.ratio):
+        return False  # smaller values keep a budget all the more, but maybe not a ratio
+    news, claim.measured = claim.measured or growth > claim.scale, False
+    if not claim.trusted:
+        return True
+    if claim.guarded or not news:
+        return False
+    claim.scale = max(claim.scale, growth)
+    return not plan_fits(claim)
 
 
 # %% ../../../nbs/source/04_engine/2_guard/02_room.ipynb #8324d12c

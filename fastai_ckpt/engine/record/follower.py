@@ -57,8 +57,8 @@ def can_follow(tape: Tape) -> bool:
 def _is_usual(frame: Frame, instruction: Instruction, args: Args, kwargs: Kwargs) -> bool:
     """Whether a call writes what it is expected to, and is as fit for replay."""
     operator = instruction.operator
-    for at, identity in instruction.buffers:
-        if id(args[at]) != identity:
+    for at, origin in instruction.buffers:
+        if (storage := args[at].untyped_storage()) is not origin() or id(storage) in frame.older:
             return False
     if (target := instruction.target) is not None:
         if frame.slots[target][0]() is not args[0].untyped_storage():
@@ -79,6 +79,7 @@ def _add_external(frame: Frame, tape: Tape, tensor: Tensor) -> None:
     if is_plain(tensor) and not (tensor.requires_grad or is_weight(tensor)):
         storage = tensor.untyped_storage()
         frame.slots.append((weakref.ref(storage), storage.nbytes(), layout_of(tensor)))
+        frame.older.add(id(storage))
         tape.storages.keep(frame.value(len(frame.slots) - 1), tensor)
 
 
@@ -109,6 +110,8 @@ def _arguments(
     for at in instruction.weight_views:
         if not is_weight(items[at]):
             return None
+    for at in instruction.weights:
+        items[at] = tape.backward.weights.add(items[at])
     if instruction.operator.overwrites and instruction.blanks:
         items[0] = layout_of(args[0])
     return items if torch.is_grad_enabled() else None
@@ -184,11 +187,9 @@ class _Saves:
         if saving is None or saving.position != len(frame.calls):
             return None
         if (slot := saving.slot) is None:
-            if saving.is_output or saving.is_view:
-                return as_it_is(tape.backward, saving.block, tensor)
-            return Save(tape.backward, saving.block, tensor)
+            return as_it_is(tape.backward, saving.block, tensor)
         if type(frame.stores.get(slot)) is Kept and not (saving.unread or saving.is_view):
-            save = Save(tape.backward, saving.block, alias(tensor) if saving.is_output else tensor)
+            save = as_it_is(tape.backward, saving.block, tensor)
         elif self._is_expected(slot, tensor):
             save = self._drop(saving, slot, tensor)
         else:
@@ -241,7 +242,7 @@ class Follower:
         program, backend = tape.path.program, tape.claim.backend
         self._tape, self._instructions = tape, [*program.instructions, None]
         self._stream, self._own_stream = backend.stream, backend.stream()
-        self.frame = Frame(program, tape.storages.values, tape.backward.weights)
+        self.frame = Frame(program, tape.storages.values)
         self.frame.failures, self.saves = len(backend.failures), _Saves(self.frame, tape)
         self.resized = tape.claim.size != 1  # some value has another size than in the plan
 
@@ -267,9 +268,7 @@ class Follower:
             return NotImplemented
         if self._stream() != self._own_stream or not outside_custom_function():
             return NotImplemented
-        # Only the guard would replay a kept value. It would do so under the pass's usual flags.
-        replayed = not (fates := tape.schedule.fates) or fates.get(instruction.first_output)
-        if (replayed and operator.reads_flags) or instruction.backend not in frame.flags:
+        if operator.reads_flags or instruction.backend not in frame.flags:
             flags = instruction.backend.flags.read()
             if frame.flags.setdefault(instruction.backend, flags) != flags:
                 return NotImplemented

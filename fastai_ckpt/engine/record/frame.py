@@ -10,7 +10,6 @@ import weakref
 from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ...backends.base import Backend
@@ -24,13 +23,13 @@ from ..replay.saves import Save
 from ..schedule import RECOMPUTE_EACH_USE
 from ..stores import RECOMPUTED, Store
 from ..values import Blank, Op, Value, View
-from ..weights import Weight, Weights
-from .program import Instruction, Program, Saving, unflatten
+from ..weights import Weight
+from .program import Instruction, Origin, Program, Saving, unflatten
 from .tape import Tape
 
 # %% ../../../nbs/source/04_engine/5_record/12_frame.ipynb #c4687d1e
-Content = tuple["weakref.ref[torch.UntypedStorage]", int, Layout]  # of a slot, with its bytes
-# Of an op: its arguments, with a layout for each activation; and how many storages had died.
+Content = tuple[Origin, int, Layout]  # of a slot, with its bytes
+# Of an op: its arguments, with a `Layout` or a `Weight` for a tensor; how many storages had died.
 Call = tuple[list[Any], int]
 
 
@@ -62,9 +61,7 @@ def _op_for(frame: "Frame", index: int) -> Op:
         items[at] = value if layout == value.layout else View(value, layout)
         value.readers, value.read_outside = value.readers + 1, True
         op.inputs += (value,)
-    for at in instruction.weights:
-        items[at] = weight = frame.weights.add(items[at])
-        op.weights += (weight,)
+    op.weights = tuple([items[at] for at in instruction.weights])
     for at in instruction.blanks:
         layout = layout_of(items[at]) if instruction.target is None else items[at]
         items[at] = Blank(layout, op.backend.device)
@@ -111,8 +108,11 @@ def _resume(tape: Tape, ops: list[Op], values: list[Value]) -> None:
 class Frame:
     """One pass of `program`, on `inputs`. It refers to neither the tape nor autograd's graph."""
 
-    def __init__(self, program: Program, inputs: list[Value], weights: Weights) -> None:
-        self.program, self.weights, self._inputs = program, weights, len(inputs)
+    def __init__(self, program: Program, inputs: list[Value]) -> None:
+        self.program, self._inputs = program, len(inputs)
+        self.older = {
+            id(each.origin()) for each in inputs
+        }  # storages that it reads and didn't make
         self.slots: list[Content] = [(each.origin, each.nbytes, each.layout) for each in inputs]
         self.calls: list[Call] = []  # its length is the program counter
         # Of activations. Until they are expanded, those of kept ones simply hold their tensors.
@@ -185,6 +185,13 @@ class Frame:
             tape.saves.add(save, value, watch=False)
         ops = map(self.op, range(len(self.calls)) if whole else sorted(self._ops))
         _resume(tape, list(ops), [self._values[at] for at in sorted(self._values) if at < filled])
+
+    def let_go(self) -> None:
+        """The pass is over: hold no value that none of its saves leads to."""
+        needed = self.program.needed_for([slot for save, _, slot in self.saves if save()])
+        for table in (self.stores, self._values):
+            for slot in table.keys() - needed:
+                del table[slot]
 
     def complete(self) -> list[Value]:
         """The values that the sealed pass keeps, now with their recipes."""

@@ -6,6 +6,7 @@
 __all__ = [
     "Instruction",
     "Nesting",
+    "Origin",
     "Program",
     "Saving",
     "Slot",
@@ -18,10 +19,11 @@ __all__ = [
 ]
 
 # %% ../../../nbs/source/04_engine/5_record/00_program.ipynb #f9878c10
-from collections.abc import Container, Sequence
+import weakref
+from collections.abc import Container, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 from torch.nn import Parameter
 
 from ...backends.base import Backend
@@ -37,6 +39,7 @@ from ..weights import Weight
 
 # %% ../../../nbs/source/04_engine/5_record/00_program.ipynb #98b9a8d4
 Nesting = tuple[tuple[str, ...], tuple[int, ...]]  # the keywords; each list's length, or else 0
+Origin = weakref.ref[UntypedStorage]
 Written = Sequence[tuple[Tensor, Value | None]]  # tensors, each with the value that it held
 
 
@@ -80,7 +83,7 @@ class Instruction(NamedTuple):
     weight_views: tuple[int, ...]  # those of the weights that are not parameters themselves
     training: bool | None  # the argument of that name, if it is a batch norm
     blanks: tuple[int, ...]  # a replay doesn't need their content
-    buffers: tuple[tuple[int, int], ...]  # it writes these, which have no slot: each with its id
+    buffers: tuple[tuple[int, Origin], ...]  # it writes these, which have no slot
     target: int | None  # the slot that it writes over
     unusual: bool  # it writes, draws random numbers, or can't always be replayed
     trail: tuple[object, ...]  # what it adds to the cursor's
@@ -97,6 +100,8 @@ def _is_routine(op: Op, kwargs: Kwargs, written: Written, saved: Container[Value
     if operator.foreign or operator.again or "generator" in kwargs or (op.inputs and not op.func):
         return False
     if operator.statistics and not operator.name.endswith("_batch_norm"):
+        return False
+    if operator.writes and operator.name.startswith("_foreach"):
         return False
     if operator.writes and not (operator.in_place and written and "resize" not in operator.name):
         return False
@@ -126,6 +131,8 @@ def instruction_for(
     is_complex = any(value.layout[0].is_complex for value in reads.values())
     if is_complex or any(type(leaves[at]) is Parameter for at in (*reads, *buffers)):
         return None
+    if not all(is_plain(args[at]) for at in buffers):
+        return None
     nested = any(nesting[1]) or tensors_in(list(kwargs.values()))
     return Instruction(
         operator,
@@ -142,7 +149,7 @@ def instruction_for(
         weight_views=tuple(at for at in weights if type(leaves[at]) is not Parameter),
         training=args[5] if operator.statistics else None,
         blanks=_positions(items, Blank),
-        buffers=tuple((at, id(args[at])) for at in buffers),
+        buffers=tuple((at, weakref.ref(args[at].untyped_storage())) for at in buffers),
         target=target.index if target else None,
         unusual=any(
             [
@@ -198,8 +205,7 @@ class Saving(NamedTuple):
     slot: int | None  # `None` if it is simply held
     block: str
     position: int  # how many ops come before it
-    is_output: bool = False  # so holding the tensor itself would make a cycle
-    is_view: bool = False  # of anything but a weight. It may be an output too
+    is_view: bool = False  # of anything but a weight
     signs_only: bool = False
     read_before: bool = False
     saved_before: bool = False
@@ -213,6 +219,17 @@ class Program(NamedTuple):
     instructions: list[Instruction]
     savings: list[Saving]
     slots: list[Slot]
+
+    def needed_for(self, saved: Iterable[int]) -> set[int]:
+        """The `saved` slots, and all that their recipes lead to."""
+        needed = set(stack := list(saved))
+        for index in stack:
+            if (slot := self.slots[index]).position is not None:
+                for _, source in self.instructions[slot.born].reads:
+                    if source not in needed:
+                        needed.add(source)
+                        stack.append(source)
+        return needed
 
 
 # %% ../../../nbs/source/04_engine/5_record/00_program.ipynb #f124a85e

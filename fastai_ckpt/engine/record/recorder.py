@@ -230,7 +230,8 @@ class Recorder(Observer):
         self._saver.recent.clear()
         with no_torch_function():
             if self._follower is not None and self._follower.went_as_planned():
-                self._take_over(frame := self._follower.frame, whole=False)
+                (frame := self._follower.frame).let_go()
+                self._take_over(frame, whole=False)
                 self._tape.claim.complete = frame.complete
             else:
                 self._tape.catch_up()

@@ -61,8 +61,7 @@ def activation_save(backward: Backward, block: str, tensor: Tensor, position: in
 # %% ../../../nbs/source/04_engine/5_record/10_saver.ipynb #b4d32409
 def _saving_for(save: Save, tensor: Tensor, position: int) -> Saving:
     is_view = base_of(tensor) is not tensor and not is_weight(tensor)
-    is_output = _saved_by_its_maker(tensor)
-    flags = is_output, is_view, save.signs_only, save.read_before, save.saved_before
+    flags = is_view, save.signs_only, save.read_before, save.saved_before
     slot = None if save.value is None else save.value.index
     return Saving(slot, save.block, position, *flags)
 

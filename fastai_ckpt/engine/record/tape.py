@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...compat.autograd import next_sequence_nr
 from ...errors import CheckpointError
-from ..guard.claims import Claim, State
-from ..guard.room import make_room, plan_fits
+from ..guard.claims import Claim, State, needs_of
+from ..guard.room import make_room, outgrows_plan
 from ..operators.facts import Operator
 from ..replay.pending import Backward
 from ..replay.saves import SaveLog
@@ -79,7 +79,7 @@ class Tape:
                 self.draft = None
         if claim.guarded:
             claim.position = index
-            make_room(claim, claim.scaled(claim.needs(cursor.block).forward))
+            make_room(claim, claim.scaled(needs_of(claim, cursor.block).forward))
         cursor.trail.append(operator)
         freed, place = len(self.storages.freed), index - cursor.block_start
         return Op(operator, index, cursor.block, freed, place)
@@ -89,11 +89,9 @@ class Tape:
         claim, size = self.claim, self.schedule.sizes.get(value.index, value.nbytes)
         if claim.guarded:
             claim.count_new(value)
-        if self.path is None:
-            return
-        if size != value.nbytes:
+        if self.path is not None and size != value.nbytes:
             self.resize(value.nbytes / max(size, 1))
-        if value.recipe is not None:
+        if self.path is not None and value.recipe is not None:
             fate = self.schedule.fates.get(value.index)
             if fate is KEEP:
                 value.hold(tensor)
@@ -106,15 +104,8 @@ class Tape:
 
     def resize(self, growth: float) -> None:
         """Some value is `growth` times its planned size."""
-        claim = self.claim
-        if growth <= 1 and not (claim.limit and claim.limit.ratio):
-            return  # smaller values keep a budget all the more, but maybe not a ratio
-        if not claim.trusted:
-            self.guard(measured=False)
-        elif not claim.guarded and (claim.measured or growth > claim.scale):
-            claim.measured, claim.scale = False, max(claim.scale, growth)
-            if not plan_fits(claim):
-                self.guard()
+        if outgrows_plan(self.claim, growth):
+            self.guard()
 
     def guard(self, measured: bool = True) -> None:
         """The plan alone may not keep the limit from here on. The pass may not be as `measured`."""
@@ -139,5 +130,5 @@ class Tape:
         self.draft = self.expand = None
         self.cursor.ops.clear()
         self.storages.clear()
-        self.saves, self.undo_log, self.claim = SaveLog(), None, Claim()
-        self.backward = Backward(self.claim)
+        self.saves, self.undo_log, self.backward = SaveLog(), None, Backward()
+        self.claim = self.backward.claim

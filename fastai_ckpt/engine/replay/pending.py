@@ -110,11 +110,7 @@ class Backward:
 
 # %% ../../../nbs/source/04_engine/3_replay/01_pending.ipynb #19e4d807
 def _pending_now() -> list[Backward]:
-    """The waiting passes, each with all its recipes, and so with all that those read."""
-    backwards = [backward for reference in pending.valuerefs() if (backward := reference())]
-    for backward in backwards:
-        backward.claim.catch_up()
-    return backwards
+    return [backward for reference in pending.valuerefs() if (backward := reference())]
 
 
 # %% ../../../nbs/source/04_engine/3_replay/01_pending.ipynb #2c9c13b4

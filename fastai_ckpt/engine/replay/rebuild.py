@@ -17,7 +17,7 @@ from ...compat.dispatch import guards, no_torch_function
 from ...compat.tensors import tensors_in, version
 from ...errors import CheckpointError
 from ..fingerprints import Pair, compare, fingerprint
-from ..guard.claims import Claim
+from ..guard.claims import Claim, needs_of
 from ..guard.room import give_way, make_room
 from ..layouts import copy_of
 from ..operators.batch_norm import normalize_in_place
@@ -85,7 +85,7 @@ def _guarded_call(op: Op, bases: dict[Value, Tensor], claim: Claim, todo: list[O
         return {source for each in (op, *todo) for source in each.inputs}
 
     if claim.limit is not None:
-        need = claim.needs(claim.block).carried + claim.needs(op.block).forward
+        need = needs_of(claim, claim.block).carried + needs_of(claim, op.block).forward
         make_room(claim, claim.scaled(need), spared)
         claim.replays_left -= 1
     failures = len(op.backend.failures)

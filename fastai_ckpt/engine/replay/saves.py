@@ -28,7 +28,7 @@ from ...compat.observer import Observer
 from ...compat.tensors import alias, base_of, version, witness
 from ...errors import CheckpointError
 from ..fingerprints import Pair, compare
-from ..guard.claims import Claim
+from ..guard.claims import Claim, needs_of
 from ..guard.room import insist
 from ..guard.second_order import count_graph
 from ..layouts import Layout, copy_of, layout_of
@@ -131,7 +131,7 @@ def _fetch_guarded(save: Save, value: Value) -> Tensor:
             _drop_later_segments(claim, value.segment)
         base = save.backward.rebuild(value, guard=claim)
     if claim.limit is not None:
-        insist(claim, claim.scaled(claim.needs(save.block).backward), lambda: (value,))
+        insist(claim, claim.scaled(needs_of(claim, save.block).backward), lambda: (value,))
     return base
 
 
