@@ -156,14 +156,14 @@ def make_way_after(
 ) -> bool:
     """`op` has raised `error`. If more room would help, make some, and say to run it again."""
     written, log = op.operator.written(args, kwargs), tape.undo_log
-    if (
-        not op.backend.is_out_of_memory(error) or op.operator.foreign
-    ):  # which may have done anything
+    # Another library's operator may have done anything before it raised.
+    if not op.backend.is_out_of_memory(error) or op.operator.foreign:
         return False
-    if written and not (log is not None and all(map(log.is_unchanged, written))):
+    if written and log is None:
         return False
     tape.guard()
-    return give_way(tape.claim, failures)
+    # Room comes first, since finding out whether the op has written anything takes a little.
+    return give_way(tape.claim, failures) and (log is None or all(map(log.is_unchanged, written)))
 
 
 # %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #1854012c

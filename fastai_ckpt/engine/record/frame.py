@@ -176,7 +176,7 @@ class Frame:
         return expanded
 
     def expand(self, tape: Tape, whole: bool) -> None:
-        """Put the pass on `tape`: all of it, or what its plan needs. It may be called again."""
+        """Put the pass on `tape`: what its plan needs, or once and for all the `whole` of it."""
         last = self.program.instructions[len(self.calls) - 1] if self.calls else None
         filled = last.first_output + len(last.outputs) if last else self._inputs
         del self.slots[filled:]  # a call that was turned down may have added some
@@ -185,6 +185,8 @@ class Frame:
             tape.saves.add(save, value, watch=False)
         ops = map(self.op, range(len(self.calls)) if whole else sorted(self._ops))
         _resume(tape, list(ops), [self._values[at] for at in sorted(self._values) if at < filled])
+        if whole:
+            self.stores.clear()  # or what the guard drops would live on in here
 
     def let_go(self) -> None:
         """The pass is over: hold no value that none of its saves leads to."""

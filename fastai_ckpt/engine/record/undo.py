@@ -75,7 +75,7 @@ class UndoLog:
         with unobserved():
             pairs = [*self._small_originals(), *self._originals.values()]
             original = next((copy for each, copy in pairs if each is tensor), None)
-            return original is not None and original.cpu().flatten().equal(tensor.cpu().flatten())
+            return original is not None and not original.view_as(tensor).ne(tensor).any()
 
     def undo(self) -> None:
         """Put everything back."""
