@@ -131,7 +131,9 @@ def step_peak(model, *batch):
 
 def run_python(script):
     """Run `script` in a new interpreter, where it has to succeed."""
-    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(script)]
+    # PyTorch may abort if Python exits while a GPU's thread is tidying up after `backward()`.
+    script = textwrap.dedent(script) + "\nimport time; time.sleep(0.2)"
+    command = [sys.executable, "-W", "ignore", "-c", script]
     done = subprocess.run(command, capture_output=True, text=True, cwd=Path(__file__).parents[1])
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
 
