@@ -33,6 +33,7 @@ from tests.helpers import (
     loss_of,
     mlp,
     replaying,
+    run_python,
     seed,
     step_peak,
 )
@@ -206,3 +207,20 @@ def test_batch_norm_and_forward_convolutions_are_cut_below_the_old_floor(layout)
     x = torch.randn(16, 3, 32, 32).contiguous(memory_format=layout)
     assert_trains_alike(make, planned(budget="min"), lambda model: loss_of(model(x)))
     assert step_peak(planned(budget="min")(make()), x) < 0.6 * step_peak(make(), x)
+
+
+def test_a_kernel_is_tried_with_as_many_threads_as_training_gives_it(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    run_python("""
+        import torch
+        from fastai_ckpt.backends.registry import HOST
+        from fastai_ckpt.measure.bench import on_bench
+        from fastai_ckpt.planning.progress import Progress
+
+        def weight_gradient(bench=None):
+            return torch.nn.grad.conv2d_weight(x, (16, 16, 3, 3), gradient, padding=1)
+
+        torch.set_num_threads(1)
+        x, gradient = torch.randn(2, 8, 16, 32, 32)
+        assert torch.equal(on_bench(HOST, weight_gradient, Progress()), weight_gradient())
+    """)

@@ -73,7 +73,7 @@ def _on_another_thread(work: Callable[[], int]) -> int:
         with device if device != HOST.device else nullcontext():
             return work()
 
-    with ThreadPoolExecutor(1, "fastai_ckpt") as worker:
+    with ThreadPoolExecutor(1, "fastai_ckpt", torch.init_num_threads) as worker:
         return worker.submit(contextvars.copy_context().run, as_here).result()
 
 

@@ -73,7 +73,8 @@ def on_bench(backend: Backend, work: Callable[[Bench], _T], progress: Progress) 
 
     if not backend.gauges_on_own_thread:
         return run()
-    with ThreadPoolExecutor(1, "fastai_ckpt") as worker:
+    # Or oneDNN would use all cores there, whatever `set_num_threads` says, and round otherwise.
+    with ThreadPoolExecutor(1, "fastai_ckpt", torch.init_num_threads) as worker:
         try:
             return worker.submit(run).result()
         except BaseException:
