@@ -123,9 +123,8 @@ class Frame:
         # By op
         self.random_states: dict[int, RandomState] = {}
         self.statistics: dict[int, list[Tensor]] = {}  # of a batch norm
-        # As they were when it began
-        self.flags: dict[Backend, Flags] = {}
-        self.failures = 0
+        self.flags: dict[Backend, Flags] = {}  # the same for all its ops
+        self.failures = 0  # of allocations, before it began
         # What has been expanded
         self._values, self._ops, self._linked = dict(enumerate(inputs)), dict[int, Op](), set[int]()
 
