@@ -26,7 +26,7 @@ from torch import Tensor
 from ..compat.autograd import after_backward, graph_task, in_backward
 from ..compat.dispatch import no_torch_function, unobserved
 from ..errors import CheckpointError
-from .layouts import Layout
+from .layouts import Layout, on_storage
 from .operators.replayable import bar
 
 # %% ../../nbs/source/04_engine/03_fingerprints.ipynb #01757fa1
@@ -67,11 +67,10 @@ def _words(nbytes: int) -> Layout:
 # %% ../../nbs/source/04_engine/03_fingerprints.ipynb #b0a528ce
 def fingerprint(storage: torch.UntypedStorage, nbytes: int = sys.maxsize) -> Tensor:
     """The first `nbytes` of `storage`, or all, read as integers and summed in a few rows."""
-    dtype, *layout = _words(min(nbytes, storage.nbytes()))
     with unobserved():
-        words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage, *layout)
-        sums = words.sum(1, dtype=dtype)
-        return sums if dtype is torch.int64 else sums.long()
+        words = on_storage(storage, _words(min(nbytes, storage.nbytes())))
+        sums = words.sum(1, dtype=words.dtype)
+        return sums if sums.dtype is torch.int64 else sums.long()
 
 
 # %% ../../nbs/source/04_engine/03_fingerprints.ipynb #6dc330fe

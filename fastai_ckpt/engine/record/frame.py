@@ -110,9 +110,7 @@ class Frame:
 
     def __init__(self, program: Program, inputs: list[Value]) -> None:
         self.program, self._inputs = program, len(inputs)
-        self.older = {
-            id(each.origin()) for each in inputs
-        }  # storages that it reads and didn't make
+        self.older = {id(each.origin()) for each in inputs}  # storages that it didn't make
         self.slots: list[Content] = [(each.origin, each.nbytes, each.layout) for each in inputs]
         self.calls: list[Call] = []  # its length is the program counter
         # Of activations. Until they are expanded, those of kept ones simply hold their tensors.
