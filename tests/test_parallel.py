@@ -1,8 +1,5 @@
 """DistributedDataParallel, and the ways of sharding that are refused."""
 
-import os
-import socket
-import sys
 from functools import partial
 
 import pytest
@@ -22,6 +19,7 @@ from fastai_ckpt import (
 )
 from tests.helpers import Lambda, assert_identical, convnet, loss_of, seed, snapshot
 from tests.learners import assert_same_outcome, image_learner
+from tests.ranks import needs_loopback, on_two_ranks
 
 
 def subtract_the_mean_of_all_ranks(self, x):
@@ -60,11 +58,8 @@ def fit_distributed(learn):
         learn.fit(2, cbs=GradientAccumulation(16))
 
 
-def rank_main(rank, port):
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", CUDA_VISIBLE_DEVICES="")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
+def rank_main():
+    rank = dist.get_rank()
     strategy = [Uniform(2), MemoryAware(ratio=0.6)][rank]
     assert_identical(train_with_ddp(rank, strategy), train_with_ddp(rank, None))
 
@@ -81,15 +76,11 @@ def rank_main(rank, port):
     for model in (CheckpointModule(shard(convnet())), shard(CheckpointModule(convnet()))):
         with pytest.raises(CheckpointError, match=r"FSDP's first version.*Use FSDP2"):
             model(torch.randn(2, 3, 8, 8))
-    dist.destroy_process_group()
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+@needs_loopback
 def test_two_processes():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    torch.multiprocessing.spawn(rank_main, (port,), nprocs=2)
+    on_two_ranks(rank_main)
 
 
 def test_deepspeeds_third_stage_is_refused_by_name():

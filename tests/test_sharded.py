@@ -3,7 +3,6 @@
 import contextlib
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -36,8 +35,9 @@ from fastai_ckpt.checkpointer import ranks
 from fastai_ckpt.integrations import lightning as for_lightning
 from fastai_ckpt.integrations import transformers as for_transformers
 from tests.helpers import assert_identical, replaying, seed
+from tests.ranks import LOCAL, free_port, needs_loopback, on_two_ranks
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface")
+pytestmark = needs_loopback
 GATHER = next(n for n in ("all_gather_single", "all_gather_into_tensor") if hasattr(dist, n))
 HALF = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
 
@@ -180,12 +180,8 @@ def when_one_rank_refuses():
         time.sleep(0.1)
 
 
-def rank_main(rank, port):
-    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), GLOO_SOCKET_IFNAME="lo")
-    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE="2", CUDA_VISIBLE_DEVICES="")
+def rank_main():
     warnings.simplefilter("ignore")
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo")
     by_itself()
     with_a_budget_for_each_rank()
     for through in (through_accelerate, through_trainer, through_lightning):
@@ -195,21 +191,17 @@ def rank_main(rank, port):
     when_one_rank_refuses()
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
-
-
 def test_fsdp2():
-    torch.multiprocessing.spawn(rank_main, (free_port(),), nprocs=2)
+    on_two_ranks(rank_main)
 
 
 def test_the_guides_script_runs_under_torchrun():
-    guide = (Path(__file__).parents[1] / "docs/several-gpus.md").read_text("utf-8")
-    Path("train.py").write_text(re.search(r"```python\n(# train.py.*?)```", guide, re.DOTALL)[1])
+    root = Path(__file__).parents[1]
+    guide = (root / "docs/several-gpus.md").read_text("utf-8")
+    script = re.search(r"```python\n(# train.py.*?)```", guide, re.DOTALL)[1]
+    Path("train.py").write_text(f"{script}\nfrom tests.ranks import leave\nleave()\n")
     place = ["--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
-    environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
+    environment = os.environ | LOCAL | {"PYTHONPATH": str(root)}
     command = [sys.executable, "-m", "torch.distributed.run", *place, "train.py"]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-2000:]
