@@ -1,6 +1,7 @@
 """Writes by every route, at any step: identical to plain training, or refused before the step."""
 
 import ctypes
+import itertools
 import random
 
 import numpy as np
@@ -115,22 +116,29 @@ def states(strategy, route, place, block, first, late, extent, views):
     return seen
 
 
-def trains_or_is_refused(strategy, route, place, block, first, late, extent, views):
-    case = route, place, block, first, late, extent, views
-    with replaying(expected=first > 0):
-        ours, plain = states(strategy, *case), states(None, *case)
-    assert first <= len(ours) <= len(plain)
-    for our_state, plain_state in zip(ours, plain, strict=False):
-        assert_identical(our_state, plain_state)
-    return len(ours) == STEPS
+def can_be_followed(route, place, first, late):
+    """Whether docs/support.md promises that such a write trains."""
+    if late:
+        return False
+    by_operator = route in ("in place", "data", "storage")
+    is_activation = place not in ("weight", "bias", "buffer", "input")
+    return by_operator or (is_activation and first == 0 and route != "dlpack")
 
 
 def test_any_write_at_any_step_is_identical_or_refused_before_the_optimizer_steps():
-    extents = [slice(None), slice(5, 6), slice(-1, None)]
-    where = list(ROUTES), PLACES, range(DEPTH), range(STEPS)
-    choices, draw = (STRATEGIES, *where, [False, True], extents, [1, 1, 2]), random.Random(0).choice
-    trained = [trains_or_is_refused(*map(draw, choices)) for _ in range(50)]
-    assert 0.2 < np.mean(trained) < 0.9
+    draw, refused = random.Random(0).choice, 0
+    for route, place, late in itertools.product(ROUTES, PLACES, [False, True]):
+        strategy, first = draw(STRATEGIES), draw([0, draw(range(1, STEPS))])
+        extent, views = draw([slice(None), slice(5, 6), slice(-1, None)]), draw([1, 1, 2])
+        case = route, place, draw(range(DEPTH)), first, late, extent, views
+        with replaying(expected=first > 0):
+            ours, plain = states(strategy, *case), states(None, *case)
+        least = len(plain) if can_be_followed(route, place, first, late) else first
+        assert least <= len(ours) <= len(plain), (strategy, case)
+        for our_state, plain_state in zip(ours, plain, strict=False):
+            assert_identical(our_state, plain_state)
+        refused += len(ours) < len(plain)
+    assert refused
 
 
 class Rotate(torch.autograd.Function):
