@@ -23,12 +23,12 @@ from ...errors import CheckpointWarning
 from ..fingerprints import differ, fingerprint
 from ..guard.room import give_way
 from ..layouts import layout_of
-from ..operators.facts import Args, Kwargs
+from ..operators.facts import Args, Kwargs, Operator
 from ..operators.randomness import RandomState
 from ..operators.replayable import bar, barred
 from ..values import Op, resolve
 from .deferring import Deferral
-from .recipes import with_blanks
+from .recipes import backend_of_call, with_blanks
 from .results import is_by_product
 from .side_effects import vetting_of
 from .tape import Tape
@@ -150,14 +150,14 @@ def run_once(op: Op, args: Args, kwargs: Kwargs, watch: bool) -> Any:
     return result
 
 
-# %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #68c556b5
+# %% ../../../nbs/source/04_engine/5_record/09_checks.ipynb #cfc33ee5
 def make_way_after(
-    error: RuntimeError, tape: Tape, op: Op, args: Args, kwargs: Kwargs, failures: int
+    error: RuntimeError, tape: Tape, operator: Operator, args: Args, kwargs: Kwargs, failures: int
 ) -> bool:
-    """`op` has raised `error`. If more room would help, make some, and say to run it again."""
-    written, log = op.operator.written(args, kwargs), tape.undo_log
+    """A call has raised `error`. If more room would help, make some, and say to run it again."""
+    written, log = operator.written(args, kwargs), tape.undo_log
     # Another library's operator may have done anything before it raised.
-    if not op.backend.is_out_of_memory(error) or op.operator.foreign:
+    if not backend_of_call(args, kwargs).is_out_of_memory(error) or operator.foreign:
         return False
     if written and log is None:
         return False

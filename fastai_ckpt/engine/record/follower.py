@@ -280,7 +280,7 @@ class Follower:
         try:
             result = operator.func(*args, **kwargs)
         except RuntimeError as error:
-            return self._recover(error, instruction, args, kwargs)
+            return self._recover(error, operator, args, kwargs)
         doubtful = operator.random or (self.resized and not operator.common)
         doubt = _doubt(frame, instruction, args, kwargs, result) if doubtful else ""
         growth = _add_outputs(frame, tape, instruction, args, result, not doubt)
@@ -305,11 +305,9 @@ class Follower:
         if self.saves.unread is not None and operator.convolves:
             self.saves.release_unread_input(args[0], args[1])
 
-    def _recover(
-        self, error: RuntimeError, instruction: Instruction, args: Args, kwargs: Kwargs
-    ) -> Any:
-        op, frame = Op(instruction.operator, 0, "", backend=instruction.backend), self.frame
-        if not make_way_after(error, self._tape, op, args, kwargs, frame.failures):
+    def _recover(self, error: RuntimeError, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        frame = self.frame
+        if not make_way_after(error, self._tape, operator, args, kwargs, frame.failures):
             raise error
         if state := frame.random_states.get(len(frame.calls)):
             state.restore()

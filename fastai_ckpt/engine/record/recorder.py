@@ -69,7 +69,7 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
         else:
             result = operator.func(*args, **kwargs)
     except RuntimeError as error:
-        if not make_way_after(error, tape, op, args, kwargs, failures):
+        if not make_way_after(error, tape, operator, args, kwargs, failures):
             raise
     else:
         if operator.convolves and op.backend.falls_back:
