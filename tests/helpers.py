@@ -23,6 +23,11 @@ def seed():
     np.random.seed(0)
 
 
+def cases(names, swept):
+    """Parameters for a test, of which those in `swept` run only with `-m sweep`."""
+    return [pytest.param(name, marks=[pytest.mark.sweep] * (name in swept)) for name in names]
+
+
 class Lambda(nn.Module):
     """A module with the given attributes, whose forward is `function(self, ...)`."""
 

@@ -9,9 +9,11 @@ from benchmarks.architectures import ARCHITECTURES
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
 from fastai_ckpt.strategies.memory_aware import BestEffort
-from tests.helpers import assert_identical, assert_trains_alike, loss_of, seed, snapshot
+from tests.helpers import assert_identical, assert_trains_alike, cases, loss_of, seed, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
+# Smaller ones of these train in test_switches.py and test_fastai.py.
+SWEPT = {"convnext_nano", "gpt2", "swin_tiny", "unet18", "unet18_attention", "vit_small"}
 
 
 def run(name, wrap):
@@ -29,7 +31,7 @@ def run(name, wrap):
     return snapshot(model), peak
 
 
-@pytest.mark.parametrize("name", sorted(ARCHITECTURES.keys() - {"unet18"}))  # it has a twin
+@pytest.mark.parametrize("name", cases(ARCHITECTURES, SWEPT))
 def test_architecture(name):
     plain, plain_peak = run(name, lambda model: model)
     ours, uniform_peak = run(name, lambda model: CheckpointModule(model, strategy=Uniform(2)))

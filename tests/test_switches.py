@@ -10,7 +10,7 @@ import transformers
 
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
-from tests.helpers import Lambda, assert_identical, loss_of, replaying, seed, snapshot
+from tests.helpers import Lambda, assert_identical, cases, loss_of, replaying, seed, snapshot
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 TEXT = {
@@ -100,6 +100,9 @@ MODELS = {
         up_block_types=["UpDecoderBlock2D"] * 2, **UNET,
     ),
 }  # fmt: skip
+# Each has a close relative in the usual run.
+SWEPT = {"mistral", "qwen3", "olmo2", "gpt_neox", "phi", "phi3", "bloom", "falcon", "opt", "bart"}
+SWEPT |= {"deberta-v2", "modernbert", "dinov2", "eva", "byobnet", "efficientnet_gn", "unet"}
 
 
 def two_steps(make, how):
@@ -121,7 +124,7 @@ def two_steps(make, how):
     return state, (adding, peak_bytes(lambda: whole().backward()))
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", cases(MODELS, SWEPT))
 def test_low_is_identical_and_needs_no_more_than_the_models_own_switch(name):
     (plain, _), (_, theirs) = two_steps(MODELS[name], "plain"), two_steps(MODELS[name], "switch")
     with replaying():
