@@ -36,6 +36,7 @@ from fastai_ckpt.cli.main import main
 from fastai_ckpt.integrations import transformers as for_transformers
 from fastai_ckpt.integrations.fastai.optimizers import state_of
 from fastai_ckpt.measure import probe
+from fastai_ckpt.planning import limits
 from tests.helpers import Lambda, assert_identical, convnet, loss_of, mlp, replaying, run_python
 from tests.learners import assert_same_outcome, failing_at, image_learner
 from tests.test_cli import fill
@@ -299,16 +300,22 @@ def test_with_no_limit_given_a_fit_goes_on_when_the_device_loses_memory(block):
 
 
 def test_the_search_for_engines_is_not_workspace(monkeypatch):
-    def least_budget():
-        monkeypatch.setattr(probe, "_known", {})
-        with pytest.raises(BudgetError) as caught:
-            learner(GradientCheckpointCallback(budget="1MB"), size=200).fit(1)
-        least, caught = caught.value.min_budget, None
-        gc.collect()
-        return least
+    """cuDNN searches only when it first meets a shape, so a second fit has to measure the same."""
 
-    with torch.backends.cudnn.flags(enabled=True, benchmark=True):
-        assert least_budget() <= 1.02 * least_budget()
+    def lowest(costs, *args):
+        plan = original(costs, *args)
+        whole_and_cut = *costs.moments, *plan.costs.moments
+        workspaces.append(torch.tensor([moment.burst for moment in whole_and_cut]))
+        return plan
+
+    workspaces, original = [], limits.lowest
+    monkeypatch.setattr(limits, "lowest", lowest)
+    for _ in range(2):
+        monkeypatch.setattr(probe, "_known", {})
+        with torch.backends.cudnn.flags(enabled=True, benchmark=True), pytest.raises(BudgetError):
+            learner(GradientCheckpointCallback(budget="1MB"), size=200).fit(1)
+    first, second = workspaces
+    assert (first - second).max() < 5 * MB  # the allocator may add 1 MiB to each tensor
 
 
 class TestOnAFullDevice:
