@@ -126,7 +126,7 @@ def can_be_followed(route, place, first, late):
 
 
 def test_any_write_at_any_step_is_identical_or_refused_before_the_optimizer_steps():
-    draw, refused = random.Random(0).choice, 0
+    draw, refused = random.Random(0).choice, []
     for route, place, late in itertools.product(ROUTES, PLACES, [False, True]):
         strategy, first = draw(STRATEGIES), draw([0, draw(range(1, STEPS))])
         extent, views = draw([slice(None), slice(5, 6), slice(-1, None)]), draw([1, 1, 2])
@@ -137,8 +137,8 @@ def test_any_write_at_any_step_is_identical_or_refused_before_the_optimizer_step
         assert least <= len(ours) <= len(plain), (strategy, case)
         for our_state, plain_state in zip(ours, plain, strict=False):
             assert_identical(our_state, plain_state)
-        refused += len(ours) < len(plain)
-    assert refused
+        refused.append(len(ours) < len(plain))
+    assert np.mean(refused) > 0.1  # or these writes would be too harmless to test the checks
 
 
 class Rotate(torch.autograd.Function):
