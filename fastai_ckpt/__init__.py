@@ -7,7 +7,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from .aliases import register_aliases
-from .engine.operators.replayable import never_replay
+from .engine.operators.replayable import allow_replay, never_replay
 from .errors import BudgetError, CheckpointError, CheckpointWarning, RoundingWarning
 from .integrations.fastai import finder as _finder  # noqa: F401  (it adds Learner.memory_find)
 from .integrations.fastai.callback import GradientCheckpointCallback
@@ -45,6 +45,7 @@ __all__ = [
     "Segments",
     "Strategy",
     "Uniform",
+    "allow_replay",
     "check",
     "cnn_learner",
     "create_body",

@@ -14,6 +14,7 @@ from torch import nn
 
 from benchmarks.measure import peak_bytes
 from fastai_ckpt.checkpointer.step import this_thread
+from fastai_ckpt.engine.replay.pending import is_waiting
 from fastai_ckpt.engine.values import Op
 
 
@@ -152,4 +153,6 @@ def assert_nothing_left_on():
     assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
     assert not nn.modules.module._global_forward_pre_hooks
     assert torch._C._is_multithreading_enabled()
+    torch.zeros(1).add_(1)  # the watch on writes ends at the first one that no pass waits for
+    assert is_waiting() or "DeferredInit" not in str(torch._C._dispatch_tls_local_include_set())
     assert not (this_thread.governors or this_thread.running)

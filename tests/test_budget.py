@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+import threading
 import warnings
 from functools import partial
 from pathlib import Path
@@ -26,7 +27,8 @@ from fastai_ckpt import (
     MemoryAware,
     Uniform,
 )
-from fastai_ckpt.checkpointer import admission
+from fastai_ckpt.strategies import memory_aware
+from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
     Lambda,
     Residual,
@@ -243,10 +245,47 @@ def test_planning_leaves_the_users_profiler_running():
     assert calls["aten::convolution_backward"] == 13
 
 
-def test_too_many_operators_are_refused_with_a_way_out(monkeypatch):
-    monkeypatch.setattr(admission, "MAX_PLANNED_OPS", 10)
-    with pytest.raises(CheckpointError, match=r"at most 10 operators.*Uniform"):
-        CheckpointModule(mlp(8), strategy=MemoryAware())(torch.randn(2, 16))
+@pytest.mark.parametrize("strategy", [BestEffort(), MemoryAware(), MemoryAware("low")], ids=repr)
+def test_too_many_operators_to_plan_still_train_in_less_memory(strategy, monkeypatch):
+    monkeypatch.setattr(memory_aware, "MAX_PLANNED_OPS", 10)
+    make, batch = lambda: mlp(64), torch.randn(256, 16)
+    wrap = lambda model: CheckpointModule(model, strategy)  # noqa: E731
+    with pytest.warns(CheckpointWarning, match="too many to plan") as said:
+        assert_trains_alike(make, wrap, lambda model: loss_of(model(batch)))
+    assert len(said) == 1
+    with pytest.warns(CheckpointWarning):
+        assert step_peak(wrap(make()), batch) < 0.3 * step_peak(make(), batch)
+
+
+def test_too_many_operators_for_a_named_limit_are_refused_with_a_way_out(monkeypatch):
+    monkeypatch.setattr(memory_aware, "MAX_PLANNED_OPS", 10)
+    with pytest.raises(CheckpointError, match=r"over 10 operators.*Pass 'low' or no limit"):
+        CheckpointModule(mlp(8), "1GB")(torch.randn(2, 16))
+
+
+def test_a_very_deep_graph_is_freed_without_overflowing_the_stack():
+    def train():
+        def steps(self, x):
+            for _ in range(length):
+                x = (x * self.gain).tanh()
+            return x
+
+        for length, passes in ((6000, 1), (3, 1500)):  # noqa: B007  (`steps` reads it)
+            model = CheckpointModule(Lambda(steps, gain=torch.nn.Parameter(torch.ones(1))), 1)
+            x = torch.ones(1)
+            for _ in range(passes):
+                x = model(x)
+            x.backward()
+            del x
+        finished.append(True)
+
+    finished, usual = [], threading.stack_size(2**19)
+    try:
+        (thread := threading.Thread(target=train)).start()
+        thread.join()
+    finally:
+        threading.stack_size(usual)
+    assert finished
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")

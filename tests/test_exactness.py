@@ -428,11 +428,13 @@ def test_a_saved_tensor_may_be_given_other_memory_on_a_later_step(make, when, wr
     assert_trains_alike(between(forward), wrap, step)
 
 
-def test_changed_input_is_refused():
-    x = batch()
-    output = CheckpointModule(nn.Sequential(nn.Tanh(), net()))(x)
-    with pytest.raises(CheckpointError, match="changed in place after the forward pass"):
-        loss_of(x.add_(output)).backward()
+def test_an_input_may_be_added_to_before_the_backward_pass():
+    def step(model):
+        x = batch()
+        x += model(x)
+        return loss_of(x)
+
+    assert_trains_alike(lambda: nn.Sequential(nn.Tanh(), net()), CheckpointModule, step)
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, CheckpointModule])
@@ -486,8 +488,8 @@ def test_changed_bias_is_refused_and_its_block_named(wrap):
     loss = plain_step(model)
     with torch.no_grad():
         for block in model[1:]:
-            block[0].bias.add_(1)
-            block[2].bias.add_(1)
+            for bias in (block[0].bias, block[2].bias):
+                torch.add(bias, 1, out=bias)  # unlike an in-place operator, this is not heard of
     with pytest.raises(CheckpointError, match=r"used in '[1-7]', was changed in place"):
         loss.backward()
 

@@ -1,6 +1,6 @@
 """Kernels that aren't PyTorch's: custom operators and functions, bitsandbytes and Liger."""
 
-import gc
+import argparse
 import itertools
 import random
 from functools import partial
@@ -14,8 +14,17 @@ from torch.utils.checkpoint import checkpoint
 
 from benchmarks.architectures import awd_lstm, qlora_llama
 from benchmarks.measure import peak_bytes
-from fastai_ckpt import CheckpointError, CheckpointModule, MemoryAware, Uniform, never_replay
-from fastai_ckpt.engine.operators.replayable import barred
+from fastai_ckpt import (
+    BudgetError,
+    CheckpointError,
+    CheckpointModule,
+    MemoryAware,
+    RoundingWarning,
+    Uniform,
+    allow_replay,
+    never_replay,
+)
+from fastai_ckpt.engine.operators.replayable import allowed, barred
 from tests.helpers import Lambda, assert_trains_alike, loss_of, run_python, seed, step_peak
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
@@ -23,22 +32,13 @@ STRATEGIES = [Uniform(1), MemoryAware("low")]
 WIDTH = 64
 
 
-COLLECTIONS = []
-
-
 @pytest.fixture(autouse=True)
-def with_a_callback_on_the_collector():
-    gc.callbacks.append(callback := lambda *_: COLLECTIONS.append(1))
-    yield
-    gc.callbacks.remove(callback)
-
-
-@pytest.fixture(autouse=True)
-def nothing_stays_barred():
-    before = dict(barred)
+def nothing_stays_barred_or_allowed():
+    before, declared = dict(barred), set(allowed)
     yield
     barred.clear()
     barred.update(before)
+    allowed.intersection_update(declared)
 
 
 def array(tensor):
@@ -160,6 +160,7 @@ def assert_alike(make, strategy, replays=True):
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
 @pytest.mark.parametrize("name", KERNELS)
 def test_what_any_kernel_makes_is_dropped_and_rebuilt_exactly(name, strategy):
+    allow_replay(Gate, Doubling, Squashing, "tests.test_foreign::Sine")
     make, batch = partial(blocks, KERNELS[name]), torch.randn(256, WIDTH)
     assert_alike(make, strategy)
     ours = step_peak(model := CheckpointModule(make(), strategy=strategy), batch)
@@ -194,6 +195,16 @@ def count_by_pointer():
     return STATE.item()
 
 
+def count_in(namespace):
+    namespace.calls += 1
+    return namespace.calls
+
+
+def draw_and_put_back():
+    with torch.random.fork_rng(devices=[]):
+        return torch.rand(()).item()
+
+
 def drawing_from(numbers):
     return lambda: next(numbers)
 
@@ -208,13 +219,27 @@ SIDE_EFFECTS = {
     "numpy": lambda: np.random.rand,
     "own generator": lambda: lambda: NOISE.rand(),
     "torch": lambda: lambda: torch.rand(()).item(),
+    "namespace": lambda: partial(count_in, argparse.Namespace(calls=0)),
+    "forked": lambda: draw_and_put_back,
 }
+GLOBAL_GENERATORS = ["python", "numpy", "torch", "forked"]
+
+
+def function_of(forward):
+    """A custom function whose backward pass is the identity."""
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(lambda _, grad: grad)}
+    return type(forward.__name__, (torch.autograd.Function,), {"__module__": __name__, **methods})
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
-@pytest.mark.parametrize("kind", ["function", "operator"])
-@pytest.mark.parametrize("name", SIDE_EFFECTS)
-def test_code_with_a_side_effect_runs_only_once(name, kind, strategy):
+@pytest.mark.parametrize(
+    ("name", "kind"),
+    [
+        *itertools.product(SIDE_EFFECTS, ["function"]),
+        *itertools.product(GLOBAL_GENERATORS, ["operator", "allowed function"]),
+    ],
+)
+def test_code_with_a_side_effect_trains_alike(name, kind, strategy):
     def make():
         CALLS.clear(), NOISE.seed(0), STATE.zero_(), setattr(Counter, "count", 0)
         effect = SIDE_EFFECTS[name]()
@@ -226,14 +251,111 @@ def test_code_with_a_side_effect_runs_only_once(name, kind, strategy):
             kernel = torch.library.custom_op(f"tests::_{name.split()[0]}", noisy, mutates_args=())
             kernel.register_autograd(lambda _, gradient: gradient)
         else:
-            methods = {"forward": lambda _, x: noisy(x), "backward": lambda _, gradient: gradient}
-            methods = {key: staticmethod(method) for key, method in methods.items()}
-            kernel = type(
-                name, (torch.autograd.Function,), {"__module__": __name__, **methods}
-            ).apply
-        return blocks(lambda x: kernel(x).tanh(), depth=3)
+            kernel = (function := function_of(lambda _, x: noisy(x))).apply
+            allow_replay(*[function] * (kind == "allowed function"))
+        return blocks(lambda x: F.dropout(kernel(x).tanh()), depth=3)
 
     assert_alike(make, strategy)
+
+
+def test_an_operator_that_is_not_as_pure_as_its_schema_is_named():
+    @torch.library.custom_op("tests::counting", mutates_args=())
+    def counting(x: torch.Tensor) -> torch.Tensor:
+        return x + count_in_a_class()
+
+    counting.register_autograd(lambda _, gradient: gradient)
+    model = CheckpointModule(blocks(lambda x: counting(x).tanh(), depth=2), Uniform(1))
+    with pytest.warns(RoundingWarning, match=r"run twice: call never_replay\('tests::counting'"):
+        loss_of(model(torch.randn(4, WIDTH))).backward()
+
+
+def test_the_plan_and_a_refusal_name_the_call_that_would_save_more():
+    make, batch = partial(blocks, KERNELS["foreign memory"]), torch.randn(256, WIDTH)
+    advice = "allow_replay('tests.test_foreign::Squashing')"
+    kept = step_peak(model := CheckpointModule(make(), "low"), batch)
+    assert advice in repr(model.plan)
+    with pytest.raises(BudgetError) as refusal:
+        CheckpointModule(make(), ratio=0.5)(batch)
+    assert advice in str(refusal.value)
+    allow_replay(Squashing)
+    assert step_peak(model, batch) < 0.5 * kept and advice not in repr(model.plan)
+
+
+@pytest.mark.parametrize("wrong", ["Squashing", Squashing.apply, nn.Tanh, None])
+def test_allow_replay_takes_only_a_function_or_its_name(wrong):
+    with pytest.raises(ValueError, match="takes a subclass of torch"):
+        allow_replay(Gate, wrong)
+    assert "tests.test_foreign::Gate" not in allowed
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_an_autotuners_work_is_no_part_of_the_plan(declared):
+    def tuned(_, x):
+        if cold:
+            cold.pop()
+            cache = torch.empty(2**24, dtype=torch.int8)
+            for _ in range(200):
+                cache.zero_()
+        output = torch.empty_like(x)
+        np.tanh(array(x), out=array(output))
+        return output
+
+    def plan():
+        model = CheckpointModule(blocks(lambda x: function.apply(x).sin()), "low")
+        for _ in range(2):
+            loss_of(model(torch.randn(256, WIDTH))).backward()
+        (entry,) = model._checkpointer.scheduler.cache.entries
+        return len(entry.path.operators), model.plan.plain_peak_bytes
+
+    cold, function = [True], function_of(tuned)
+    allow_replay(*[function] * declared)
+    assert plan() == plan()
+
+
+def leaves_rows(x: torch.Tensor) -> torch.Tensor:
+    """For some inputs, its last rows are as it found them."""
+    torch.randn(x.shape, generator=LITTER)  # litter for the allocator to hand out next
+    output, used = torch.empty_like(x), len(x) - 50 * bool(x[0, 0] > 0)
+    np.tanh(array(x)[:used], out=array(output)[:used])
+    return output
+
+
+def with_unwritten_seed(ctx, x):
+    torch.randint(2**62, (2,), generator=LITTER)
+    ctx.save_for_backward(torch.empty(2, dtype=torch.int64))
+    return torch.from_numpy(np.tanh(array(x)))
+
+
+def grouped(x):
+    ends = torch.tensor([100, len(x) - 48 * bool(x[0, 0] > 0)], dtype=torch.int32)
+    torch.randn(x.shape, generator=LITTER).bfloat16()
+    experts = torch.eye(x.shape[1], dtype=torch.bfloat16).repeat(2, 1, 1)
+    return torch._grouped_mm(x.bfloat16(), experts, offs=ends).float()
+
+
+LITTER = torch.Generator()
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+@pytest.mark.parametrize("kind", ["function", "operator", "seed", "grouped"])
+def test_bytes_that_no_kernel_writes_are_no_mismatch(kind, strategy):
+    if kind == "operator":
+        kernel = torch.library.custom_op("tests::leaves_rows", leaves_rows, mutates_args=())
+        kernel.register_autograd(lambda _, gradient: gradient)
+    elif kind == "grouped":
+        kernel = grouped
+    else:
+        forward = with_unwritten_seed if kind == "seed" else lambda _, x: leaves_rows(x)
+        (function := function_of(forward)).backward = staticmethod(
+            lambda ctx, gradient: (ctx.saved_tensors, gradient)[1]
+        )
+        function.__module__ = "flash_attn.imitation" if kind == "seed" else __name__
+        allow_replay(function)
+        kernel = function.apply
+    unused = (torch.arange(256) >= 200)[:, None]
+    masked = lambda x: kernel(x.masked_fill(unused, 0)).sin().masked_fill(unused, 0)  # noqa: E731
+    assert_alike(partial(blocks, masked, depth=3), strategy)
+    assert not any(word in name for name in barred for word in ("::", "grouped"))
 
 
 LATE = {"on": False, "deep": [{"inside": [[torch.zeros(1)]]}]}
@@ -293,6 +415,8 @@ class Awkward(torch.autograd.Function):
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
 @pytest.mark.parametrize("how", ["dirty", "attribute", "gradient"])
 def test_awkward_functions_train(how, strategy):
+    allow_replay(Awkward)
+
     def make():
         model = blocks(lambda x: Awkward.apply(x, model.shift, how).sin(), depth=3)
         model.shift = nn.Parameter(torch.zeros(4 * WIDTH))
@@ -315,6 +439,8 @@ class Averaging(torch.autograd.Function):
 
 @pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
 def test_a_function_that_updates_a_buffer_by_pointer_runs_only_once(strategy):
+    allow_replay(Averaging)
+
     def make():
         model = blocks(lambda x: Averaging.apply(x, model.average).tanh(), depth=3)
         model.register_buffer("average", torch.zeros(4 * WIDTH))
@@ -343,13 +469,14 @@ def test_a_function_that_reads_what_changes_later_is_refused_by_a_name_that_can_
         MODE["scale"] = 1.0
         return loss
 
+    allow_replay(Scaling)
     make = partial(blocks, lambda x: Scaling.apply(x).sin(), depth=3)
     wrap = partial(CheckpointModule, strategy=Uniform(1))
     with pytest.raises(CheckpointError, match=r"never_replay\('tests.test_foreign::Scaling'\)"):
         step(wrap(make())).backward()
     assert_trains_alike(make, wrap, step, replays=False)
     barred.clear()
-    never_replay("tests.test_foreign::Scaling")
+    never_replay(Scaling)
     assert_trains_alike(make, wrap, step, replays=False)
 
 

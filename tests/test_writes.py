@@ -10,10 +10,13 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from fastai_ckpt import CheckpointError, CheckpointModule, MemoryAware, Uniform
+from benchmarks.measure import peak_bytes
+from fastai_ckpt import CheckpointError, CheckpointModule, MemoryAware, Uniform, allow_replay
+from fastai_ckpt.backends.registry import HOST
 from tests.helpers import (
     Lambda,
     assert_identical,
+    assert_nothing_left_on,
     assert_trains_alike,
     loss_of,
     mlp,
@@ -118,10 +121,10 @@ def states(strategy, route, place, block, first, late, extent, views):
 
 def can_be_followed(route, place, first, late):
     """Whether docs/support.md promises that such a write trains."""
-    if late:
-        return False
     by_operator = route in ("in place", "data", "storage")
     is_activation = place not in ("weight", "bias", "buffer", "input")
+    if late:
+        return by_operator and not is_activation
     return by_operator or (is_activation and first == 0 and route != "dlpack")
 
 
@@ -191,6 +194,9 @@ class GradientOverItsInput(torch.autograd.Function):
         (x,) = ctx.saved_tensors
         by_pointer(x)[:] = (gradient * x.cos()).numpy().reshape(-1)
         return x
+
+
+allow_replay(Rotate, MarksDirty, GradientInForward, GradientOverItsInput)
 
 
 def fused(kernel):
@@ -293,7 +299,7 @@ def test_an_optimizer_that_steps_in_the_backward_pass_never_gets_a_wrong_gradien
     optimizer, before = torch.optim.SGD([weight], 0.1), weight.detach().clone()
     weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
     loss = loss_of(model(torch.randn(64, W)))
-    model[-1][0].bias.data.add_(1)
+    by_pointer(model[-1][0].bias)[:] += 1
     with pytest.raises(CheckpointError, match="came out differently"):
         loss.backward()
     assert torch.equal(weight, before)
@@ -309,3 +315,56 @@ def test_a_replay_leaves_an_inherited_precision_inherited():
     with torch.backends.flags(fp32_precision="ieee"):
         assert_trains_alike(make, CheckpointModule, step_on(lambda: 256))
     assert set(seen) == {"bf16"} and torch.backends.mkldnn.matmul.fp32_precision == "none"
+
+
+SNAPSHOTS = {
+    "clone": lambda queue: queue.clone(),
+    "cat": lambda queue: torch.cat([queue[:, :1], queue[:, 1:]], 1),
+    "normalize": lambda queue: F.normalize(queue, dim=0),
+}
+
+
+@each_strategy
+@pytest.mark.parametrize("snapshot", SNAPSHOTS.values(), ids=SNAPSHOTS)
+def test_a_queue_may_be_refilled_before_the_backward_pass(snapshot, strategy):
+    def contrast(module, x):
+        for layer in module.layers:
+            x = layer(x) + (x @ snapshot(module.queue)).sin()[:, :W]
+        return x
+
+    def step(model):
+        loss = loss_of(model(torch.randn(64, W)))
+        model.queue[:, :8] = torch.randn(W, 8)
+        return loss
+
+    make = lambda: Lambda(contrast, layers=mlp(6, W), queue=nn.Buffer(torch.randn(W, 1024)))  # noqa: E731
+    assert_trains_alike(make, under(strategy), step)
+    assert_nothing_left_on()
+
+
+def test_a_weight_that_has_a_gradient_is_not_copied_for_a_forgotten_pass():
+    model = CheckpointModule(mlp(4, 256), Uniform(2))
+    forgotten = model(torch.randn(2, 256))
+    loss_of(model(torch.randn(2, 256))).backward()
+
+    @torch.no_grad()
+    def step():
+        for weight in model.parameters():
+            weight.sub_(weight.grad)
+        return torch.ones(1)
+
+    assert peak_bytes(step) < model[0][0].weight.nbytes
+    with pytest.raises(CheckpointError, match="were stepped"):
+        loss_of(forgotten).backward()
+
+
+def test_a_replay_that_differs_after_a_failed_allocation_says_that_memory_ran_out(monkeypatch):
+    def fall_back(_):
+        HOST.failures.append(None)
+        by_pointer(model[0][0].bias)[:] += 1  # stands for another engine's rounding
+
+    monkeypatch.setattr(HOST, "failures", [])
+    model = CheckpointModule(mlp(4, W), Uniform(2))
+    (loss := loss_of(model(torch.randn(64, W)))).register_hook(fall_back)
+    with pytest.raises(torch.OutOfMemoryError, match="no room for a kernel's usual workspace"):
+        loss.backward()

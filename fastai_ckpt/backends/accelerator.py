@@ -7,8 +7,7 @@ __all__ = ["AcceleratorBackend", "Counters"]
 
 # %% ../../nbs/source/03_backends/06_accelerator.ipynb #53e2803c
 import functools
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -129,14 +128,11 @@ class AcceleratorBackend(Backend):
     def generator(self) -> torch.Generator:
         return default_generator(self.device)
 
-    @contextmanager
-    def drawing_from(self, generator: torch.Generator) -> Iterator[None]:
-        own = (default := self.generator()).get_state()
-        try:
-            default.set_state(generator.get_state())
-            yield
-        finally:
-            default.set_state(own)
+    def copy_generator(self, generator: torch.Generator) -> torch.Generator:
+        if not self.untried:
+            return generator.clone_state()
+        # On MPS, up to about PyTorch 2.12, `clone_state` loses the generator's offset.
+        return torch.Generator(generator.device).set_state(generator.get_state())
 
     def repeats_convolution(self, transposed: bool) -> bool:
         return not transposed

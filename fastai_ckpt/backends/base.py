@@ -7,8 +7,8 @@ __all__ = ["IN_BACKWARD", "Backend", "Traits"]
 
 # %% ../../nbs/source/03_backends/01_base.ipynb #e174caf3
 import functools
-from collections.abc import Hashable
-from contextlib import AbstractContextManager
+from collections.abc import Hashable, Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -52,6 +52,7 @@ class Backend(Traits):
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.failures: list[Hashable] = []  # for each failed allocation, its cause if we know it
+        self.failures_before_step = 0  # how many of those are older than the step that is running
 
     def describe(self) -> str:
         """What the device is, for a bug report."""
@@ -98,9 +99,20 @@ class Backend(Traits):
         """The generator that operators draw from unless they are given one."""
         return torch.default_generator
 
-    def drawing_from(self, generator: torch.Generator) -> AbstractContextManager[None]:
+    def copy_generator(self, generator: torch.Generator) -> torch.Generator:
+        """A private generator that draws the same numbers."""
+        return generator.clone_state()
+
+    @contextmanager
+    def drawing_from(self, generator: torch.Generator) -> Iterator[None]:
         """A context in which the default generator draws the numbers of another."""
-        raise NotImplementedError
+        own = (default := self.generator()).get_state()
+        try:
+            default.set_state(generator.get_state())
+            yield
+        finally:
+            generator.set_state(default.get_state())
+            default.set_state(own)
 
     def advance(self, earlier: torch.Generator, later: torch.Generator) -> int | None:
         """How far a generator has moved between two of its states, if that can be told."""

@@ -15,7 +15,13 @@ from torch import Tensor
 from torch.nn.parameter import is_lazy
 from torch.utils.hooks import RemovableHandle
 
-from ..compat.autograd import is_foreign, next_sequence_nr, sequence_nr
+from fastai_ckpt.compat.autograd import (
+    free_without_recursion,
+    is_foreign,
+    next_sequence_nr,
+    sequence_nr,
+)
+
 from ..compat.dispatch import no_torch_function, schema_of
 from ..compat.observer import Observer
 from ..compat.tensors import base_of, has_storage, is_dense, local_part, tensors_in
@@ -208,3 +214,5 @@ class CpuMeter(Meter, Observer):
                     if source not in seen and sequence_nr(source) >= first_node:
                         seen.add(source)
                         nodes.append(source)
+            if nodes:
+                free_without_recursion(nodes[:1], min(map(sequence_nr, nodes)))

@@ -4,7 +4,6 @@
 
 # %% auto #0
 __all__ = [
-    "MAX_PLANNED_OPS",
     "before_waiting",
     "beside_waiting",
     "make_way",
@@ -26,14 +25,9 @@ from ..engine.guard.eviction import evict
 from ..engine.guard.room import gather, insist, look_at_device, make_room, plan_fits
 from ..engine.limit import ROOMY
 from ..engine.record.tape import Tape
-from ..engine.record.writes import Rescuer
 from ..measure.workload import Workload
 from .cache import Entry, PlanKey, upsets
 from .scheduler import Scheduler
-from .step import this_thread, within
-
-# %% ../../nbs/source/10_checkpointer/03_admission.ipynb #1102d0fd
-MAX_PLANNED_OPS = 50_000
 
 
 # %% ../../nbs/source/10_checkpointer/03_admission.ipynb #61f4080c
@@ -43,6 +37,8 @@ def _claim_for(
     """Enter a pass in the ledger, beside those that are waiting."""
     limit = entry.schedule.limit if entry else None
     claim = Claim(workload.backend, scheduler, limit, scheduler.warn_once)
+    if not waiting_for(scheduler):
+        workload.backend.failures_before_step = len(workload.backend.failures)
     claim.unforeseen = scheduler.peaks.unforeseen
     if not scheduler.strategy.plans:
         return claim
@@ -71,7 +67,6 @@ def tape_for(scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: 
     tape = Tape(entry.path, entry.schedule, claim) if entry else Tape(claim=claim)
     tape.cursor.checking = entry is None or entry.verified_at != upsets(workload.backend)
     tape.known = scheduler.known
-    tape.max_ops = MAX_PLANNED_OPS if scheduler.strategy.plans else None
     if (limit := claim.limit) is not None:
         resized = claim.size > 1 or bool(limit.ratio and claim.size != 1)
         if resized:
@@ -109,12 +104,9 @@ def beside_waiting(
     args: tuple[Any, ...],
     kwargs: dict[str, Any],
 ) -> Any:
-    """Run a pass of `model` unrecorded. In training it may write to what waiting passes read."""
+    """Run a pass of `model` unrecorded, once there is room for it."""
     make_way(scheduler, [args, kwargs])
-    if this_thread.running or not (model.training and waiting_for(scheduler)):
-        return forward(*args, **kwargs)
-    rescuer = Rescuer()
-    return within(rescuer.start, lambda: forward(*args, **kwargs), rescuer.stop)
+    return forward(*args, **kwargs)
 
 
 # %% ../../nbs/source/10_checkpointer/03_admission.ipynb #0da1061d

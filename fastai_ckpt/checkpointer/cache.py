@@ -18,7 +18,7 @@ from ..backends.base import Backend
 from ..compat.dispatch import no_torch_function
 from ..engine.fingerprints import mismatches
 from ..engine.guard.claims import Claim
-from ..engine.operators.replayable import barred
+from ..engine.operators.replayable import allowed, barred
 from ..engine.record.path import Path
 from ..engine.schedule import Schedule
 from ..measure.workload import Workload
@@ -57,6 +57,7 @@ class PlanKey:
                     workload.waits,
                     link and link.pinnable,
                     torch.get_num_threads(),
+                    len(allowed),
                     *barred,
                 ],
             )

@@ -9,7 +9,7 @@ __all__ = ["Scheduler", "Steadiness", "Warn"]
 import dataclasses
 import math
 import warnings
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable
 from functools import partial
 
@@ -80,6 +80,20 @@ def _warn_of_cache(workload: Workload, recording: Recording, peak: int, warn: Wa
         )
 
 
+# %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #90cf2941
+def _undeclared(recording: Recording) -> str:
+    """A sentence for each custom function whose outputs are kept for want of `allow_replay`."""
+    forced = count_activations(recording).forced
+    reasons = Counter[str]()
+    for (_, reason), nbytes in forced.items():
+        reasons[reason] += nbytes * ("allow_replay" in reason)
+    return "".join(
+        f" {format_size(nbytes)} is kept because {reason}."
+        for reason, nbytes in reasons.most_common(3)
+        if nbytes
+    )
+
+
 # %% ../../nbs/source/10_checkpointer/02_scheduler.ipynb #d1352d30
 def _make(strategy: Strategy, workload: Workload, recording: Recording, warn: Warn) -> Schedule:
     if not workload.backend.supported:
@@ -90,9 +104,12 @@ def _make(strategy: Strategy, workload: Workload, recording: Recording, warn: Wa
         return Schedule(idle=True, warning=warning)
     try:
         schedule = strategy.schedule(workload, recording)
-    except BudgetError:
+    except BudgetError as error:
         _warn_of_cache(workload, recording, 0, warn)
+        error.args = (f"{error}{_undeclared(recording)}",)
         raise
+    if schedule.warning and "allow_replay" not in schedule.warning:
+        schedule.warning += _undeclared(recording)
     if strategy.drops and not schedule.idle:
         limit = schedule.limit
         peak = limit.step.peak if limit else count_activations(recording).kept.total()

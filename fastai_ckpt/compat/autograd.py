@@ -7,6 +7,7 @@ __all__ = [
     "active_pack_hook",
     "after_backward",
     "backward_uses_threads",
+    "free_without_recursion",
     "gradient_slots",
     "graph_is_kept",
     "graph_task",
@@ -28,7 +29,7 @@ __all__ = [
 
 # %% ../../nbs/source/02_compat/03_autograd.ipynb #90b2ed79
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from .private import private
@@ -125,3 +126,18 @@ def saved_convolution(node: Any) -> list[Any]:
     names += ["transposed", "output_padding", "groups"]
     wanted = [source is not None for source, _ in node.next_functions]
     return [*(getattr(node, f"_saved_{name}") for name in names), wanted]
+
+
+# %% ../../nbs/source/02_compat/03_autograd.ipynb #7f671181
+def free_without_recursion(roots: Iterable[Any], first_node: int) -> None:
+    """Prepare the graph behind the nodes `roots`, back to number `first_node`, for being freed."""
+    nodes = [node for node in dict.fromkeys(roots) if node is not None]
+    seen = {None, *nodes}
+    # A short graph needs it only where the next one joins it.
+    deep = next_sequence_nr() - first_node > 10_000
+    for node in nodes:
+        sources = node.metadata["fastai_ckpt frees"] = node.next_functions
+        for source, _ in sources if deep else ():
+            if source not in seen and sequence_nr(source) >= first_node:
+                seen.add(source)
+                nodes.append(source)

@@ -6,6 +6,7 @@
 __all__ = [
     "Guard",
     "below_autograd",
+    "call_backend",
     "fused_dropout",
     "guards",
     "in_vmap",
@@ -29,6 +30,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
+
+from torch import Tensor
 
 from .private import look_up, private
 
@@ -127,6 +130,17 @@ def kernel_of(func: Any) -> Callable[..., Any]:
     """What calling an operator comes down to, without its Python wrapper."""
     kernel: Callable[..., Any] = getattr(func, "_op", func)
     return kernel
+
+
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #3bdea725
+def call_backend(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Go straight to an operator's kernel, so that a mode sees only the calls that this makes."""
+    leaves = look_up("utils._pytree.tree_leaves")((args, kwargs))
+    keys = [look_up("_C._dispatch_keys")(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+    if not keys:
+        return func(*args, **kwargs)
+    below_modes = look_up("_C._dispatch_keyset_full_after")(_key("Python"))
+    return func.redispatch(functools.reduce(operator.or_, keys) & below_modes, *args, **kwargs)
 
 
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #d243dd5c

@@ -23,6 +23,7 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from ..backends.registry import backend_for
 from ..compat.autograd import after_backward, graph_task, in_backward
 from ..compat.dispatch import no_torch_function, unobserved
 from ..errors import CheckpointError
@@ -96,9 +97,21 @@ class Pair(NamedTuple):
     block: str
 
 
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #a3d2b586
+class _OtherEngineError(CheckpointError, torch.OutOfMemoryError):
+    """A replay differed because the device had no room for a kernel's usual workspace."""
+
+
 # %% ../../nbs/source/04_engine/03_fingerprints.ipynb #478a8f27
 def _refuse(pair: Pair) -> NoReturn:
     mismatches.append(pair.block)
+    backend = backend_for(pair.before.device)
+    if len(backend.failures) > backend.failures_before_step:
+        raise _OtherEngineError(
+            f"This step runs {backend.device.type.upper()} out of memory. With no room for a "
+            f"kernel's usual workspace, {pair.block!r} could not be rebuilt with the same bits. "
+            "Discard this step's gradients, and lower the batch size or the budget."
+        )
     if "::" in pair.operator:
         bar(pair.operator, f"{pair.operator} came out differently when it was run again")
         raise CheckpointError(
@@ -112,8 +125,7 @@ def _refuse(pair: Pair) -> NoReturn:
         "rebuilt, so this step's gradients are wrong: discard them. If your code writes to a "
         "weight or an input between the two passes (through .data, NumPy or a custom kernel), "
         "do that after backward(). If the forward pass writes so to an activation, train again: "
-        "the next step finds and keeps it. If the kernel doesn't repeat itself, as when a "
-        "convolution falls to another engine on a full device, lower the budget or call "
+        "the next step finds and keeps it. If the kernel doesn't repeat itself, call "
         f"fastai_ckpt.never_replay({pair.operator!r})."
     )
 

@@ -186,6 +186,7 @@ class Op:
     fingerprint: Tensor | None = None  # of its first result, if another can't be compared
     statistics_bytes: int = 0  # of a batch norm's means and variances, which get no values
     piece_bytes: int = 0  # if it ran on a few rows at a time
+    temporary_bytes: int = 0  # if it is a custom function: the peak of the results inside it
     seconds: float = 0.0
     tried: bool = False  # it was run a second time, to see whether it repeats
 

@@ -6,13 +6,14 @@
 __all__ = ["STEPPED", "Weight", "Weights"]
 
 # %% ../../nbs/source/04_engine/05_weights.ipynb #6ec9b18a
+import weakref
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
 
 from ..compat.dispatch import unobserved
-from ..compat.tensors import alias, version
+from ..compat.tensors import alias, base_of, version
 from .layouts import layout_of, on_storage
 
 # %% ../../nbs/source/04_engine/05_weights.ipynb #16374fdd
@@ -27,6 +28,11 @@ class Weight:
     data: Tensor  # unaffected by `parameter.data = ...`
     witness: Tensor
     version: int
+    owner: "weakref.ref[Tensor]"  # the parameter
+
+    def has_gradient(self) -> bool:
+        """Whether an optimizer would update it now."""
+        return (owner := self.owner()) is not None and owner.is_leaf and owner.grad is not None
 
 
 # %% ../../nbs/source/04_engine/05_weights.ipynb #42e1ba85
@@ -41,9 +47,11 @@ class Weights:
     def add(self, tensor: Tensor) -> Weight:
         """A lasting reference to what `tensor` holds now."""
         if type(tensor) is nn.Parameter:
-            weight = Weight(tensor.data, tensor, version(tensor))
+            weight = Weight(tensor.data, tensor, version(tensor), weakref.ref(tensor))
         else:  # a view would hold its graph, and that could hold us
-            weight = Weight(twin := alias(tensor), twin, version(twin))
+            weight = Weight(
+                twin := alias(tensor), twin, version(twin), weakref.ref(base_of(tensor))
+            )
         self._unsorted.append(weight)
         return weight
 
@@ -68,6 +76,12 @@ class Weights:
             for weight in readers:
                 weight.data = weight.witness = on_storage(copy, layout_of(weight.data))
                 weight.version = version(weight.witness)
+
+    def mark_if_stepped(self, storage: torch.UntypedStorage) -> None:
+        """A write to a weight that has a gradient is an update, for which we won't copy a model."""
+        readers = self._by_storage[id(storage)] if self.include(storage) else []
+        if any(each.has_gradient() for each in readers):
+            self.mark_stepped(storage)
 
     def mark_stepped(self, storage: torch.UntypedStorage) -> None:
         """Make replay refuse the readers of `storage`, which an optimizer is about to change."""

@@ -76,8 +76,8 @@ def _add_op(
     else:  # it can't be probed, so allow for a copy of its results
         workspace = 0 if op.operator.in_place else made_bytes
     if cost is None:
-        workspace += _PIECES_AT_ONCE * op.piece_bytes
-    if op.random is not None:  # it may be drawn a second time, to compare
+        workspace += _PIECES_AT_ONCE * op.piece_bytes + op.temporary_bytes
+    if op.operator.random and op.func:  # it may be drawn a second time, to compare
         workspace += made_bytes + _GENERATOR_STATES
     sources = [value for value in op.inputs if value not in made]
     fixed = [value for value in sources if not activations[value.index].batched]

@@ -21,11 +21,12 @@ class RandomState:
     """A generator as it was at one moment."""
 
     def __init__(self, generator: torch.Generator) -> None:
-        self.generator, self._copy = generator, generator.clone_state()
+        self._copy_of = backend_for(generator.device).copy_generator
+        self.generator, self._copy = generator, self._copy_of(generator)
 
     def fork(self) -> torch.Generator:
         """A private generator that draws the numbers that came next."""
-        return self._copy.clone_state()
+        return self._copy_of(self._copy)
 
     def restore(self) -> None:
         """Take back the draws of work that failed."""
@@ -47,6 +48,6 @@ def dropout_again(
 def with_generator(
     kernel: Callable[..., Any], *args: Any, generator: torch.Generator, **kwargs: Any
 ) -> Any:
-    """Run a GPU's `kernel`, which knows only the default generator, on the numbers of another."""
+    """Run a `kernel`, which knows only the default generator, on the numbers of another."""
     with backend_for(generator.device).drawing_from(generator):
         return kernel(*args, **kwargs)

@@ -9,12 +9,19 @@ __all__ = [
     "CUSTOM",
     "FIRST_ONLY",
     "HEAVY",
+    "KERNEL_LIBRARIES",
+    "LEAVING_GAPS",
     "NEVER",
     "RACING_ON_A_GPU",
     "RACING_THREADS",
     "SCRATCH",
+    "UNDECLARED",
+    "allow_replay",
+    "allowed",
     "bar",
     "barred",
+    "is_from_kernel_library",
+    "name_of",
     "never_replay",
 ]
 
@@ -60,11 +67,22 @@ FIRST_ONLY = re.compile(
 )
 HEAVY = re.compile(r".*(mm|conv|attention|rnn|linalg_(?!vector)|::|compiled).*")
 # In a custom autograd function, these make memory for a foreign kernel to write into.
-SCRATCH = re.compile(r"clone|copy|fill|zero|arange|scalar_tensor|(new_)?(zeros|ones|full)(_like)?")
+SCRATCH = re.compile(
+    r".*empty.*|clone|copy|fill|zero|arange|scalar_tensor|(new_)?(zeros|ones|full)(_like)?"
+)
+# These don't write the rows after their last offset.
+LEAVING_GAPS = re.compile(r".*grouped_mm.*")
 
 # %% ../../../nbs/source/04_engine/1_operators/00_replayable.ipynb #c5aa3359
 COMPILED = "compiled_region"  # not one of ATen's: a graph of torch.compile's
 CUSTOM = "a custom autograd function or a foreign kernel wrote it"
+UNDECLARED = CUSTOM + "; if that has no side effect, call fastai_ckpt.allow_replay({!r})"
+# Packages whose kernels are written to run twice, under `torch.utils.checkpoint`.
+KERNEL_LIBRARIES = (
+    *("apex", "bitsandbytes", "causal_conv1d", "cut_cross_entropy", "fla", "flash_attn"),
+    *("flash_attn_3", "flash_attn_interface", "liger_kernel", "mamba_ssm", "natten", "xformers"),
+)
+allowed: set[str] = set()  # custom functions that the user has declared pure
 barred: dict[str, str] = {}  # operators that this process no longer replays, each with the reason
 
 
@@ -75,13 +93,45 @@ def bar(name: str, reason: str) -> None:
     barred[name] = barred[f"{name}_"] = reason
 
 
+# %% ../../../nbs/source/04_engine/1_operators/00_replayable.ipynb #aefacf44
+def name_of(operator: object) -> str:
+    """The name of an operator or of a custom autograd function, however a user gives it."""
+    if isinstance(operator, type) and issubclass(operator, torch.autograd.Function):
+        return f"{operator.__module__}::{operator.__qualname__}"
+    return str(operator).strip().removeprefix("aten::").removeprefix("aten.")
+
+
+# %% ../../../nbs/source/04_engine/1_operators/00_replayable.ipynb #1396c520
+def is_from_kernel_library(name: str) -> bool:
+    """Whether the function or operator called `name` belongs to one of `KERNEL_LIBRARIES`."""
+    return re.split(r"[.:]", name)[0] in KERNEL_LIBRARIES
+
+
+# %% ../../../nbs/source/04_engine/1_operators/00_replayable.ipynb #86372a16
+def allow_replay(*functions: type[torch.autograd.Function] | str) -> None:
+    """Let these custom autograd functions run again in the backward pass, to save their outputs.
+
+    Give each one's class, or its name from the plan, such as `"my_kernels::RMSNorm"`. You declare
+    that its `forward` has no side effect, and reads only its arguments and PyTorch's generator.
+    """
+    names = list(map(name_of, functions))
+    for function, name in zip(functions, names, strict=True):
+        if not re.fullmatch(r"[^\s:]+::[^:]+", name):
+            raise ValueError(
+                "allow_replay takes a subclass of torch.autograd.Function, or its name from the "
+                f"plan, such as 'my_kernels::RMSNorm', not {function!r}."
+            )
+    allowed.update(names)
+
+
 # %% ../../../nbs/source/04_engine/1_operators/00_replayable.ipynb #1af8e0f3
-def never_replay(*operators: str) -> None:
+def never_replay(*operators: type[torch.autograd.Function] | str) -> None:
     """Keep the outputs of these operators from now on, in every model of this process.
 
-    It is the way round a kernel that doesn't repeat itself. The error gives the name to pass.
+    It is the way round a kernel that doesn't repeat itself. The error gives the name to pass;
+    a custom autograd function can be given by its class too.
     """
-    names = [str(each).removeprefix("aten::").removeprefix("aten.") for each in operators]
+    names = list(map(name_of, operators))
     for name in names:
         if not ("::" in name or name == COMPILED or is_kernel(name)):
             nearest = " or ".join(map(repr, difflib.get_close_matches(name, dir(torch))))

@@ -20,6 +20,16 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
+from fastai_ckpt.engine.operators.replayable import (
+    COMMUNICATING,
+    CUSTOM,
+    UNDECLARED,
+    allowed,
+    barred,
+    is_from_kernel_library,
+    name_of,
+)
+
 from ...backends.autocast import Autocast
 from ...backends.registry import is_plain
 from ...compat.autograd import is_foreign_function, outside_custom_function
@@ -28,15 +38,16 @@ from ...compat.tensors import has_storage, tensors_in
 from ..fingerprints import differ, fingerprint
 from ..layouts import layout_of, on_storage
 from ..operators.facts import Args, Operator, foreign_operator
-from ..operators.replayable import COMMUNICATING, CUSTOM, barred
+from ..operators.randomness import RandomState, with_generator
+from ..operators.undefined import with_zeroed_memory
 from ..pieces.deferred import made_ordinary
 from ..replay.rebuild import rebuild
 from ..stores import RECOMPUTED
 from ..values import Op, Value, View
 from .checks import try_again
 from .recipes import RecipeWriter, backend_of_call
-from .results import Results
-from .side_effects import share_state, vetting_of
+from .results import BY_PRODUCT, Results
+from .storages import Scratch
 from .tape import Tape
 from .unseen import UnseenWrites
 
@@ -46,7 +57,6 @@ Made = dict[Value, tuple[int, Tensor]]  # each with its position in a replay's r
 _CONSTANTS = (type(None), int, float, str, enum.Enum, torch.dtype, torch.device)
 
 # By the name of a function
-_operators: dict[str, Operator] = {}
 _written: dict[str, set[int]] = defaultdict(set)  # the positions of the arguments that it writes
 
 _tried: set[Hashable] = set()  # functions, each with the layouts on which it has repeated itself
@@ -117,20 +127,23 @@ def _repeats(op: Op, made: Made) -> bool:
 
 
 # %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #8ab36a43
-def _left_behind(
-    tape: Tape, args: Args, outputs: list[Tensor], saved: list[Tensor], first: int
-) -> Made:
-    """The values from number `first` on that a call returns or saves, and that have no recipe."""
-    made, given = Made(), {id(tensor.untyped_storage()) for tensor in tensors_in(args)}
-    for position, tensor in enumerate(outputs + saved):
-        if not _is_fit(tensor):
-            continue
-        value = tape.storages.find(tensor)
-        if value is None and position < len(outputs) and id(tensor.untyped_storage()) not in given:
-            value = tape.storages.add(tensor)
-            value.reason = CUSTOM
-        if value and value.index >= first and not (value.recipe or value.external or value.readers):
-            made.setdefault(value, (position, tensor))
+def _left_behind(tape: Tape, call: "_Call", outputs: list[Tensor]) -> Made:
+    """Give a value to all that a call has made unrecorded. Return those that a replay makes."""
+    made, storages = Made(), tape.storages
+    given = {id(tensor.untyped_storage()) for tensor in filter(is_plain, tensors_in(call.args))}
+    known = list(filter(_is_fit, outputs + call.tensors("to_save")))
+    new = [t for t in filter(_is_fit, outputs) if id(t.untyped_storage()) not in given]
+    for tensor in new + [t for t in known if t in call.scratch] + call.scratch.alive():
+        if storages.find(tensor) is None:
+            storages.add(tensor).reason = CUSTOM
+    for position, tensor in enumerate(outputs + call.tensors("to_save")):
+        value = storages.find(tensor) if _is_fit(tensor) else None
+        if value and value.index >= call.first_value and not (value.recipe or value.external):
+            # Bookkeeping, such as a seed that is written only under dropout, is simply kept.
+            if outputs and 16 * tensor.nbytes < outputs[0].nbytes:
+                value.reason = BY_PRODUCT
+            elif not value.readers:
+                made.setdefault(value, (position, tensor))
     return made
 
 
@@ -157,6 +170,13 @@ def _foreign_functions() -> list[Any]:
     return _foreign_among(tuple(functions))
 
 
+# %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #7a556a43
+@functools.cache
+def _operator_for(name: str) -> Operator:
+    """A function as an operator. Each of its ops has its own `Forward`."""
+    return foreign_operator(Forward.__call__, name)
+
+
 # %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #f404ec1d
 class _Call:
     """One call of a custom function's `forward`, with the `ctx` among what it is `given`."""
@@ -165,25 +185,29 @@ class _Call:
         self.name, self.forward = name, forward
         self.ctx = given[0] if isinstance(given[0], FunctionCtx) else None
         self.args = args = given[self.ctx is not None :]
-        self.fit = name not in barred and all(map(_is_fit, args))
-        if self.fit and (function := getattr(self.ctx, "_forward_cls", None)):
-            self.fit = not share_state(forward, function.backward)
+        trusted = is_from_kernel_library(name)
+        self.pure = trusted or tape.replays_functions or name in allowed
+        self.fit = self.pure and name not in barred and all(map(_is_fit, args))
+        self.zeroed, self.backend = self.fit and not trusted, backend_of_call(args, {})
+        self.random = RandomState(self.backend.generator()) if self.fit else None
         self.olds = [
             tape.storages.find(t) if self.fit and torch.is_tensor(t) else None for t in args
         ]
-        self.first_value, self.seconds = len(tape.storages.values), 0.0
+        self.scratch, self.first_value, self.seconds = Scratch(), len(tape.storages.values), 0.0
 
-    def run(self, tape: Tape, call: Callable[[], Any]) -> tuple[Any, bool]:
-        """Make the `call`. Return its outputs, and whether it may be made again."""
-        if not self.fit:
-            return call(), False
-        ops, vetting = tape.cursor.ops, vetting_of(self.name)
+    def run(self, tape: Tape, given: Args) -> Any:
+        """Make the call, and find out whether it may be made again."""
         with no_torch_function():
-            watch = tape.cursor.checking or not vetting.knows(self.args)
-            watched = self.args if watch else ()
-            before, backend = _fingerprints(watched), backend_of_call(self.args, {})
+            watched = self.args if self.fit and tape.cursor.checking else ()
+            before, ops = _fingerprints(watched), tape.cursor.ops
         first_op, writes, start = len(ops), tape.outside_writes, time.perf_counter()
-        outputs, repeatable = vetting.run(call, self.args, backend, watch)
+        try:
+            tape.scratch = self.scratch
+            outputs = (
+                with_zeroed_memory(self.forward, *given) if self.zeroed else self.forward(*given)
+            )
+        finally:
+            tape.scratch = None
         self.seconds = time.perf_counter() - start
         with no_torch_function():
             after = _fingerprints(watched)
@@ -191,20 +215,25 @@ class _Call:
         _written[self.name].update(at for at, item in enumerate(self.args) if id(item) in dirty)
         _written[self.name].update(at for at in after if differ(before[at], after[at]))
         talks = any(COMMUNICATING.fullmatch(op.operator.name) for op in ops[first_op:])
-        return outputs, repeatable and not talks and writes == tape.outside_writes
+        self.fit &= not talks and writes == tape.outside_writes
+        return outputs
 
     def tensors(self, attribute: str) -> list[Tensor]:
         return tensors_in(getattr(self.ctx, attribute, ()))
 
-    def again(self) -> Forward:
+    def again(self) -> Callable[..., Any]:
         needs_grad = tuple(isinstance(t, Tensor) and t.requires_grad for t in self.args)
         written = frozenset(_written[self.name])
-        return Forward(self.forward, self.ctx is not None, needs_grad, written, Autocast.now())
+        forward = self.forward
+        if self.zeroed:
+            forward = functools.partial(with_zeroed_memory, forward)
+        call = Forward(forward, self.ctx is not None, needs_grad, written, Autocast.now())
+        return functools.partial(with_generator, call)
 
 
 # %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #924a5d5e
 class _Calls:
-    """Runs custom functions, and gives a recipe on `tape` to what they leave without one."""
+    """Runs custom functions. What one leaves without a recipe is the result of one op on `tape`."""
 
     def __init__(
         self, tape: Tape, recipes: RecipeWriter, results: Results, unseen: UnseenWrites
@@ -215,44 +244,56 @@ class _Calls:
         with no_torch_function():
             (tape := self._tape).catch_up()
             call = _Call(tape, name, forward, given)
-        outputs, repeatable = call.run(tape, lambda: forward(*given))
+        outputs = call.run(tape, given)
         if tape.backward.meanwhile is None:  # the pass has stood down
             return outputs
         with no_torch_function(), unobserved():
             for tensor in filter(_is_fit, call.tensors("dirty_tensors")):
                 self._unseen.note_dirty(tensor)
-            self._unseen.before_op(call.args if call.fit else (), {})
-            results = tensors_in(outputs)
-            if repeatable and results and results[0].dim():  # a loss's backward pass comes next
-                made = _left_behind(
-                    tape, call.args, results, call.tensors("to_save"), call.first_value
-                )
-                if made and _can_restore(tape, call.olds, _written[name]):
-                    self._adopt(self._write(call), call.args, made)
+            self._unseen.before_op(call.args, {})
+            made = _left_behind(tape, call, results := tensors_in(outputs))
+            if made or call.scratch.computed.peak or call.scratch.alive():
+                op, tape.drafting = tape.begin(_operator_for(name)), False
+                op.backend, op.seconds = call.backend, call.seconds
+                op.temporary_bytes = call.scratch.computed.peak
+                is_loss = not (results and results[0].dim())  # whose backward pass comes next
+                if (
+                    made
+                    and call.fit
+                    and not is_loss
+                    and _can_restore(tape, call.olds, _written[name])
+                ):
+                    self._write(op, call, made)
+                self._adopt(op, call, made, advise=not (call.pure or is_loss))
         return outputs
 
-    def _write(self, call: _Call) -> Op:
-        again, earlier = call.again(), list(call.args)
-        op = self._tape.begin(_operators.setdefault(call.name, foreign_operator(again, call.name)))
-        op.backend, op.seconds = backend_of_call(call.args, {}), call.seconds
+    def _write(self, op: Op, call: _Call, made: Made) -> None:
+        tape, earlier = self._tape, list(call.args)
         for at, old in enumerate(call.olds):
-            if old is not None and old in self._tape.storages.overwritten:
+            if old is not None and old in tape.storages.overwritten:
                 earlier[at], old.readers = View(old, layout_of(call.args[at])), old.readers + 1
                 op.inputs += (old,)
-        op.func = None if self._recipes.write(op, tuple(earlier), {}) else again
-        return op
+        if not self._recipes.write(op, tuple(earlier), {}):
+            op.func, op.random = call.again(), call.random
+            trial = op.operator, *map(layout_of, tensors_in(call.args))
+            untried = tape.cursor.checking and trial not in _tried
+            if untried and try_again(op, lambda: _repeats(op, made)):
+                _tried.add(trial)
 
-    def _adopt(self, op: Op, args: Args, made: Made) -> None:
-        tape, trial = self._tape, (op.operator, *map(layout_of, tensors_in(args)))
-        untried = op.func and tape.cursor.checking and trial not in _tried
-        if untried and try_again(op, lambda: _repeats(op, made)):
-            _tried.add(trial)
-        for value, (position, tensor) in made.items() if op.func else ():
-            value.born, value.layout, value.reason = op.index, layout_of(tensor), ""
-            value.store = RECOMPUTED
-            self._results.adopt(op, args, position, value, tensor, "")
-            if value in tape.saves.of and value.store.tensor is None:
-                tape.drops.add(tensor)
+    def _adopt(self, op: Op, call: _Call, made: Made, advise: bool) -> None:
+        tape = self._tape
+        for value in tape.storages.values[call.first_value :]:
+            if op.func and value in made:
+                position, tensor = made[value]
+                value.born, value.layout, value.reason = op.index, layout_of(tensor), ""
+                value.store = RECOMPUTED
+                self._results.adopt(op, call.args, position, value, tensor, "")
+                if value in tape.saves.of and value.store.tensor is None:
+                    tape.drops.add(tensor)
+            elif tape.claim.guarded:
+                tape.claim.count_new(value)
+            if advise and value in made:
+                value.reason = UNDECLARED.format(call.name)
         tape.cursor.ops.append(op)
 
 
@@ -274,8 +315,7 @@ class Functions:
             original = vars(function)["forward"]  # read once, since another thread may be here too
             if not hasattr(forward := original.__func__, "_fastai_ckpt"):
                 self._originals.append((function, original))
-                name = f"{function.__module__}::{function.__qualname__}"
-                function.forward = staticmethod(self._wrapped(name, forward))
+                function.forward = staticmethod(self._wrapped(name_of(function), forward))
 
     def stop(self) -> None:
         """Leave them as they were. It is safe to call this twice, or without `start`."""

@@ -18,6 +18,12 @@ from fastai_ckpt.compat.autograd import (
     pop_saved_hooks,
     push_saved_hooks,
 )
+from fastai_ckpt.engine.record.recipes import (
+    RecipeWriter,
+    backend_of_call,
+    is_scratch_work,
+    obstacle_to,
+)
 
 from ...backends.instruments import Meter, counting
 from ...backends.registry import HOST, is_plain
@@ -30,16 +36,16 @@ from ..operators.fallbacks import EngineChoice
 from ..operators.randomness import RandomState
 from ..operators.replayable import COMPILED, barred
 from ..pieces.deferred import Deferred
+from ..replay.pending import write_watch
 from ..replay.saves import unpack
 from ..values import Op
-from .checks import DISTURBED, Checks, drew_alone, make_way_after, run_once
+from .checks import DISTURBED, Checks, drew_alone, make_way_after
 from .deferring import NOTHING, Deferral, Deferrer
 from .follower import Follower, can_follow
 from .frame import Frame
 from .functions import Functions
 from .inner_backward import InnerBackward
 from .program import Written, instruction_for, with_outputs
-from .recipes import RecipeWriter, backend_of_call, obstacle_to
 from .results import Results
 from .saver import Saver
 from .tape import Tape
@@ -64,8 +70,6 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
             result = op.func(*args)
         elif tape.cursor.checking:
             result = checks.run(op, args, kwargs)
-        elif operator.foreign:
-            result = run_once(op, args, kwargs, watch=False)
         else:
             result = operator.func(*args, **kwargs)
     except RuntimeError as error:
@@ -85,8 +89,7 @@ def _late_obstacle(op: Op, args: Args, kwargs: Kwargs, result: Any) -> str:
     """Why `op` can't be replayed after all, now that it has run; or nothing."""
     name = op.operator.name
     if op.func is None:
-        why = f"{name} has side effects" if op.operator.foreign else "the device was too full"
-        return barred.get(name, why)
+        return barred.get(name, "the device was too full")
     if drew_alone(op, args, kwargs, result):
         return ""
     op.func = None
@@ -208,6 +211,7 @@ class Recorder(Observer):
             tape.expand = functools.partial(self._take_over, self._follower.frame, whole=True)
             self._saver.by_program = self._follower.saves.pack
         _stand_in_for_meters(self._meters)
+        write_watch.stop()  # we see the writes ourselves, until this pass waits too
         super().start()
         tape.backward.meanwhile = InnerBackward(tape)
         push_saved_hooks(self._saver.pack, unpack)
@@ -267,6 +271,10 @@ class Recorder(Observer):
             return operator.func(*args, **kwargs)
         if operator.overwrites and _copies_onto_itself(operator, args):
             return args[0]
+        if self._tape.scratch is not None and is_scratch_work(self._tape, operator, args, kwargs):
+            result = operator.func(*args, **kwargs)
+            self._tape.scratch.note(operator, args, result)
+            return self._count(operator, args, result)
         if operator.convolves:
             self._saver.release_unread_input(args[0], args[1])
         result = self._writer.record(operator, args, kwargs)

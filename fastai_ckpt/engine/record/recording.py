@@ -25,7 +25,7 @@ from fastai_ckpt.engine.schedule import (
 )
 
 from ...backends.autocast import Autocast
-from ...compat.autograd import next_sequence_nr
+from ...compat.autograd import free_without_recursion, next_sequence_nr
 from ...compat.tensors import alias, is_freed, is_shared, version
 from ..fingerprints import fingerprint
 from ..guard.claims import State
@@ -114,6 +114,7 @@ def _cached_casts(values: Sequence[Value]) -> set[Value]:
 def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) -> Recording:
     """Take stock at the end of the forward pass. If `cautious`, autocast may outlast the step."""
     cursor, storages, saves = tape.cursor, tape.storages, tape.saves.alive()
+    free_without_recursion([output.grad_fn for output in outputs], tape.first_node)
     if (program := tape.draft) is not None:
         program.slots[:] = [slot_for(value, tape.saves.of) for value in storages.values]
     casts = set() if cautious else _cached_casts(storages.values)
@@ -242,7 +243,7 @@ def seal(recording: Recording, schedule: Schedule) -> None:
             store.version = version(tensor)
             if not value.external:
                 held.append(weakref.ref(value))
-            elif not store.copied:
+            if not store.copied and (value.external or value not in recording.saved):
                 backward.externals[id(value.origin())] = weakref.ref(value)
         elif store is not RECOMPUTED:
             backward.claim.ledger.add(store, store.nbytes)

@@ -12,7 +12,6 @@ from collections.abc import Callable, Container
 from torch import Tensor
 
 from ...compat.autograd import next_sequence_nr
-from ...errors import CheckpointError
 from ..guard.claims import Claim, State, needs_of
 from ..guard.room import make_room, outgrows_plan
 from ..operators.facts import Operator
@@ -23,14 +22,8 @@ from ..stores import RECOMPUTED
 from ..values import Op, Value
 from .path import Cursor, Path
 from .program import Program
-from .storages import Drops, Storages
+from .storages import Drops, Scratch, Storages
 from .undo import UndoLog
-
-# %% ../../../nbs/source/04_engine/5_record/03_tape.ipynb #42454961
-_TOO_LONG = (
-    "MemoryAware plans at most {:,} operators, and this forward pass has more. Use a strategy that "
-    "needs no planning, such as Uniform(2)."
-)
 
 
 # %% ../../../nbs/source/04_engine/5_record/03_tape.ipynb #695df54b
@@ -45,7 +38,8 @@ class Tape:
     ) -> None:
         self.path, self.schedule = path, schedule or Schedule()
         self.known: Container[Operator] = ()  # operators that need no checks on another path
-        self.max_ops: int | None = None
+        self.scratch: Scratch | None = None  # while a custom function runs
+        self.replays_functions = False  # the user has declared those that are called now pure
         self.outside_writes = 0  # by its ops, to tensors that are older than it
         self.cursor, self.backward = Cursor(), Backward(claim)
         self.storages, self.saves = Storages(self.cursor), SaveLog()
@@ -71,8 +65,6 @@ class Tape:
             self.leave_path()
         if self.path is None:
             cursor.checking |= operator not in self.known
-        if index == self.max_ops:
-            raise CheckpointError(_TOO_LONG.format(self.max_ops))
         if cursor.segment != self.segment and not (self.saves.of or self.backward.bookmarks):
             self.segment = cursor.segment
             if self.storages.release_checkpoints():  # so far, a frozen body
