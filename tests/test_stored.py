@@ -7,6 +7,7 @@ import io
 import pickle
 import sys
 import zipfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +28,7 @@ def read(release, name):
         return archive.read(name)
 
 
-@pytest.fixture(params=["b592b0d", "c59a064"])
+@pytest.fixture(params=["b592b0d", "c59a064", "f1836fd"])
 def release(request):
     return request.param
 
@@ -53,7 +54,7 @@ def plain_gradients(stored):
     [
         ("module", "num_segments=2"),
         ("module_with_budget", "MemoryAware(budget='50%')"),
-        ("stage", {"b592b0d": "num_segments=1", "c59a064": "num_segments=4"}),
+        ("stage", "num_segments=4"),
         ("body", "Segments(n=2)"),
         ("copied_under_manager", "Uniform(interval=2)"),
     ],
@@ -63,14 +64,17 @@ def test_models_go_on_checkpointing(name, strategy, stored, release):
     model.load_state_dict(stored("reference")[1])
     assert_identical(gradients(model, stored), plain_gradients(stored))
     plan = model.plan if hasattr(model, "plan") else model.forward.checkpointer.scheduler.plan
-    assert repr(plan.strategy) == (strategy[release] if name == "stage" else strategy)
+    assert repr(plan.strategy) == (
+        "num_segments=1" if (name, release) == ("stage", "b592b0d") else strategy
+    )
 
 
-def test_a_manager_and_its_statistics(stored):
+def test_a_manager_and_its_statistics(stored, release):
+    earlier = 2 if release == "f1836fd" else 0  # replays that it had counted when it was stored
     with stored("manager") as manager:
         assert_identical(gradients(manager.model, stored), plain_gradients(stored))
-    assert manager.strategy == ck.Uniform(2) and manager.stats == stored("stats")
-    assert manager.stats.recompute_count == 2
+    assert manager.strategy == ck.Uniform(2) and stored("stats").recompute_count == 2
+    assert manager.stats == replace(stored("stats"), recompute_count=earlier + 2)
 
 
 def test_strategies(stored):
@@ -115,7 +119,8 @@ def test_plans_print_as_they_did(stored):
     plans = stored("plans")
     as_now = [text.replace("budget=5000000", "budget='5MB'") for _, text in plans]
     for (plan, _), then in zip(plans, as_now, strict=True):
-        assert then.splitlines() == [x for x in repr(plan).splitlines() if "Both include" not in x]
+        lines = repr(plan).splitlines()
+        assert then.splitlines() == [x for x in lines if "Both include" not in x or x in then]
     assert plans[0][0].budget == 5_000_000 and plans[1][0].table.dropped_bytes.sum() > 0
 
 
@@ -123,7 +128,8 @@ def test_a_report_prints_plots_and_its_strategy_trains(stored, release):
     report, text = stored("report")
     rows = zip(text.splitlines()[: len(report.table) + 2], repr(report).splitlines(), strict=False)
     assert all(now.startswith(then) for then, now in rows)
-    assert (report.max_bs, report.max_bs_plain) == (13, {"b592b0d": 5, "c59a064": 4}[release])
+    sizes = {"b592b0d": (13, 5), "c59a064": (13, 4), "f1836fd": (11, 4)}
+    assert (report.max_bs, report.max_bs_plain) == sizes[release]
     assert "budget (1 MB)" in report.plot().get_legend_handles_labels()[1]
     callback = ck.GradientCheckpointCallback(report.strategy)
     image_learner(callback, make=small_convnet).fit(1)
@@ -140,12 +146,12 @@ def test_a_learner_goes_on_checkpointing_and_its_weights_load_into_a_plain_model
     learn.fit(1)
     assert (
         learn.gradient_checkpoint.history.checkpointing.sum()
-        == {"b592b0d": 4, "c59a064": 6}[release]
+        == {"b592b0d": 4, "c59a064": 6, "f1836fd": 6}[release]
     )
     assert learn.gradient_checkpoint.plan.table.dropped_bytes.sum() > 0
 
 
-@pytest.mark.parametrize("release", ["c59a064"])
+@pytest.mark.parametrize("release", ["c59a064", "f1836fd"])
 def test_aims_and_the_callbacks_of_other_loops(stored, release):
     from tests.test_loops import fit, trainer
 
