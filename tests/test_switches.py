@@ -7,10 +7,15 @@ import pytest
 import timm
 import torch
 import transformers
+from peft import LoraConfig, get_peft_model
+from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from benchmarks.measure import peak_bytes
-from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
+from fastai_ckpt import CheckpointModule, CheckpointWarning, MemoryAware, Uniform
+from fastai_ckpt.integrations.transformers import GradientCheckpointCallback
 from tests.helpers import Lambda, assert_identical, cases, loss_of, replaying, seed, snapshot
+from tests.test_loops import with_foreign_kernels
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 TEXT = {
@@ -162,3 +167,99 @@ def test_low_keeps_its_word_in_every_step_of_two_passes_of_changing_lengths(toge
     ours, theirs = steps("low"), steps("switch")
     assert all(mine <= known for (mine, _), (known, _) in zip(ours, theirs, strict=True))
     assert 0 < max(replays for _, replays in ours) <= ours[0][1]
+
+
+def on_packed_documents(make, *callbacks, late=False, **switch):
+    """The state after a `Trainer` with the switch on has taken rows of four documents each."""
+    seed()
+    rows, positions = torch.randint(3, 60, (4, 32)), torch.arange(8).repeat(4)
+    data = [{"input_ids": row, "labels": row, "position_ids": positions} for row in rows]
+    arguments = transformers.TrainingArguments(
+        "out", use_cpu=True, disable_tqdm=True, save_strategy="no", max_steps=2,
+        per_device_train_batch_size=2, gradient_checkpointing=True,
+        gradient_checkpointing_kwargs={"use_reentrant": False} | switch,
+    )  # fmt: skip
+    model = {"model_init": lambda: make()} if late else {"model": make()}
+    trainer = transformers.Trainer(
+        **model, args=arguments, train_dataset=data, callbacks=list(callbacks)
+    )
+    trainer.model.config.get_text_config().use_cache = True  # Trainer turns only some of them off
+    trainer.train()
+    for module in trainer.model.modules():
+        assert (
+            getattr(module, "_gradient_checkpointing_func", partial(checkpoint)).func is checkpoint
+        )
+    return snapshot(trainer.model)
+
+
+def assert_packed_alike(make, replays=True, **options):
+    plain = on_packed_documents(make, **options)
+    with replaying(replays):
+        assert_identical(on_packed_documents(make, GradientCheckpointCallback(), **options), plain)
+
+
+def named(name):
+    return lambda: MODELS[name]()[0]
+
+
+OF_TEXT = [name for name, make in MODELS.items() if make.func is text]
+
+
+@pytest.mark.parametrize("name", cases(OF_TEXT, set(OF_TEXT) - {"llama", "gpt2", "mixtral"}))
+def test_packed_documents_train_as_under_the_switch_alone(name):
+    assert_packed_alike(named(name))
+
+
+def with_a_vision_tower():
+    language = transformers.LlamaConfig(**TEXT | GROUPED)
+    tower = transformers.CLIPVisionConfig(**LAYERS | WIDE, image_size=16)
+    config = transformers.LlavaConfig(
+        text_config=language, vision_config=tower, image_token_index=63
+    )
+    return transformers.LlavaForConditionalGeneration(config)
+
+
+def with_adapters():
+    return get_peft_model(
+        named("llama")(), LoraConfig(r=2, lora_dropout=0.1, task_type="CAUSAL_LM")
+    )
+
+
+@pytest.mark.parametrize(
+    ("make", "late"),
+    [(named("llama"), True), (with_a_vision_tower, False), (with_adapters, False)],
+    ids=["model_init", "nested towers", "peft"],
+)
+def test_so_they_do_however_the_model_is_built(make, late):
+    assert_packed_alike(make, late=late)
+
+
+def with_batch_norm():
+    model = named("llama")()
+    model.model.layers[1].mlp.act_fn = nn.BatchNorm1d(32)
+    return model
+
+
+@pytest.mark.parametrize(
+    ("make", "switch", "said"),
+    [
+        (named("t5"), {"use_reentrant": True}, "use_reentrant=True"),
+        (with_adapters, {"use_reentrant": True}, "use_reentrant=True"),
+        (named("gpt2"), {"preserve_rng_state": False}, "preserve_rng_state=False"),
+        (with_batch_norm, {}, "running statistics"),
+        (lambda: with_foreign_kernels(named("llama")()), {}, "needs less memory"),
+    ],
+    ids=["reentrant", "reentrant peft", "other dropout", "batch norm", "standing down half way"],
+)
+def test_and_where_the_switch_keeps_its_function(make, switch, said):
+    with pytest.warns(CheckpointWarning, match=said):
+        assert_packed_alike(make, replays=False, **switch)
+
+
+def test_and_inside_a_checkpoint_of_the_users_own():
+    def make():
+        decoder = (model := named("llama")()).model
+        decoder.forward = partial(checkpoint, decoder.forward, use_reentrant=False)
+        return model
+
+    assert_packed_alike(make, replays=False)

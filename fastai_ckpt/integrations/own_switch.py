@@ -12,10 +12,11 @@ from functools import partial
 from typing import Any
 
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, noop_context_fn
 
 from ..checkpointer.compiled import CompiledPass
 from ..checkpointer.forward_pass import ForwardPass
+from ..compat.autograd import active_pack_hook
 from ..compat.dispatch import no_torch_function
 from ..compat.modules import all_modules, any_compiled
 from ..compat.tensors import bytes_of, tensor_leaves
@@ -23,7 +24,10 @@ from ..engine.record.storages import CHECKPOINT
 from ..sizes import format_size
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #486058d5
-_MOST_KEPT = 2  # the switch stays on if a layer makes us keep more than this times its output
+_FUNCTION = "_gradient_checkpointing_func"
+_MOST_KEPT = 2  # we stand down if a layer makes us keep more than this times its output
+# Options of `checkpoint`, with the values under which it gives the results of a plain call.
+_NEUTRAL = {"use_reentrant": False, "preserve_rng_state": True, "context_fn": noop_context_fn}
 
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #3abb9860
@@ -35,7 +39,7 @@ def switched_on(modules: list[nn.Module]) -> list[nn.Module]:
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #46e18ee3
 def _function_of(module: nn.Module) -> Any:
     """What the switch of `module` calls."""
-    function = vars(module).get("_gradient_checkpointing_func", checkpoint)
+    function = vars(module).get(_FUNCTION, checkpoint)
     return getattr(function, "func", function)
 
 
@@ -43,6 +47,33 @@ def _function_of(module: nn.Module) -> Any:
 def _offloads(function: Any) -> bool:
     """Whether it is the function that transformers' `offload=True` installs."""
     return getattr(function, "__qualname__", "").endswith("_enable.<locals>.checkpoint_func")
+
+
+# %% ../../nbs/source/14_integrations/own_switch.ipynb #78fa1537
+def _why_left(module: nn.Module, modules: list[nn.Module]) -> str:
+    """How the function of `module` differs from a plain call, if it does. It has `modules`."""
+    options = getattr(vars(module).get(_FUNCTION), "keywords", {})
+    # The reentrant kind is the default. It cuts the graph, and sums gradients in another order.
+    options = {**_NEUTRAL, "use_reentrant": True, **options}
+    for name, neutral in _NEUTRAL.items():
+        if options[name] is not neutral:
+            return f"it has {name}={options[name]!r}"
+    tracks = any(vars(each).get("track_running_stats") and each.training for each in modules)
+    return "it updates a norm's running statistics twice" * tracks
+
+
+# %% ../../nbs/source/14_integrations/own_switch.ipynb #7faf4e47
+def _in_place_of(own: Callable[..., Any], running: ForwardPass) -> Callable[..., Any]:
+    """A function that runs a layer just once, for as long as `running` is being recorded."""
+
+    def run_layer(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        # An outer checkpoint will run this layer again with `own`, and must get the same saves.
+        nested = getattr(active_pack_hook(), "__module__", "") == checkpoint.__module__
+        if running.is_over or nested or "use_reentrant" in kwargs:
+            return own(layer, *args, **kwargs)
+        return layer(*args, **kwargs)
+
+    return run_layer
 
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #72492798
@@ -74,13 +105,13 @@ def _watch(layer: nn.Module, running: ForwardPass, give_up: Callable[[str], None
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #d7e96c22
 class OwnSwitch:
-    """The switch of one model. `stays_on` says why it does, once that is known."""
+    """The switch of one model. `stays_on` says why it does better than we do, once known."""
 
     stays_on = ""
 
     @contextmanager
     def replaced(self, running: ForwardPass) -> Iterator[None]:
-        """Turn it off for the `running` pass, or else make that pass stand down."""
+        """Replace its function for the `running` pass, or else make that pass stand down."""
         switched = switched_on(running.workload.modules)
         replays = running.workload.backend.supported and not isinstance(running, CompiledPass)
         with ExitStack() as stack:
@@ -94,21 +125,25 @@ class OwnSwitch:
                 if self.stays_on:
                     self._give_up(running, self.stays_on)
                 else:
-                    self._turn_off(running, switched, stack)
+                    self._replace(running, switched, stack)
             yield
 
-    def _turn_off(self, running: ForwardPass, switched: list[nn.Module], stack: ExitStack) -> None:
-        def turn(on: bool) -> None:
-            for module in switched:
-                vars(module)["gradient_checkpointing"] = on
-
-        stack.callback(turn, True)
-        running.on_stand_down.callback(turn, True)
-        turn(False)
-        # A hook would make a compiled layer compile again.
-        if running.tape.cursor.checking and not any_compiled(running.workload.modules):
-            for layer in _layers_in(switched):
-                stack.enter_context(_watch(layer, running, partial(self._give_up, running)))
+    def _replace(self, running: ForwardPass, switched: list[nn.Module], stack: ExitStack) -> None:
+        modules, replaced = running.workload.modules, []
+        compiled = "the compiler has traced it" * any_compiled(modules)
+        has_norms = any("track_running_stats" in vars(module) for module in modules)
+        for module in switched:
+            if reason := compiled or _why_left(module, all_modules(module) if has_norms else []):
+                running.scheduler.warn_once(
+                    "The model's own gradient checkpointing stays on, and fastai_ckpt covers only "
+                    f"the rest of the step, since results would differ without it: {reason}."
+                )
+                continue
+            stack.callback(vars(module).__setitem__, _FUNCTION, own := vars(module)[_FUNCTION])
+            vars(module)[_FUNCTION] = _in_place_of(own, running)
+            replaced.append(module)
+        for layer in _layers_in(replaced) if running.tape.cursor.checking else ():
+            stack.enter_context(_watch(layer, running, partial(self._give_up, running)))
 
     def _give_up(self, running: ForwardPass, reason: str) -> None:
         self.stays_on = reason

@@ -96,7 +96,9 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
     def _pass(
         self, model: nn.Module, forward: Callable[[], Any], inputs: object, to_loss: bool
     ) -> Any:
-        def without_switch() -> Any:
+        def in_place_of_switch() -> Any:
+            if this_thread.running is None:  # a model that we leave to train as it is
+                return forward()
             with self._switch.replaced(this_thread.running):
                 return forward()
 
@@ -104,7 +106,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
             return forward()
         try:
             self._in_pass, self._passes = True, self._passes + 1
-            return self._forward(model, without_switch, inputs, to_loss)
+            return self._forward(model, in_place_of_switch, inputs, to_loss)
         finally:
             self._in_pass = False
 
