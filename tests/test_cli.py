@@ -2,6 +2,7 @@
 
 import random
 import unicodedata
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,18 @@ def test_check_exits_1_on_a_broken_promise(
     assert main(["check", "--device", "cpu"]) == 1
     row = check_row(capsys.readouterr().out)
     assert (row[0], row[-1]) == (identical, "BROKEN")
+
+
+def test_check_runs_in_a_clone_that_is_not_installed(small_check, monkeypatch, capsys):
+    def from_name(name):
+        if name.replace("-", "_") == "fastai_ckpt":
+            raise metadata.PackageNotFoundError(name)
+        return installed(name)
+
+    installed = metadata.Distribution.from_name
+    monkeypatch.setattr(metadata.Distribution, "from_name", from_name)
+    assert main(["check", "--device", "cpu"]) == 0
+    assert f"fastai_ckpt {fastai_ckpt.__version__}," in capsys.readouterr().out
 
 
 def test_check_does_not_pass_if_nothing_fitted(small_check, monkeypatch, capsys):

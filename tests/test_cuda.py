@@ -35,8 +35,7 @@ from fastai_ckpt.backends.registry import backend_named
 from fastai_ckpt.cli.main import main
 from fastai_ckpt.integrations import transformers as for_transformers
 from fastai_ckpt.integrations.fastai.optimizers import state_of
-from fastai_ckpt.measure import probe
-from fastai_ckpt.planning import limits
+from fastai_ckpt.measure import probe, rehearsal
 from tests.helpers import Lambda, assert_identical, convnet, loss_of, mlp, replaying, run_python
 from tests.learners import assert_same_outcome, failing_at, image_learner
 from tests.test_cli import fill
@@ -258,6 +257,13 @@ def test_a_memory_fraction_limits_the_budget(budget):
     assert callback.plan.budget < allowed < callback.plan.plain_peak_bytes
 
 
+def test_the_async_allocators_unset_fraction_is_the_whole_device(monkeypatch):
+    free, total = torch.cuda.mem_get_info()
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 2**64 / total)
+    backend = backend_named("cuda")
+    assert backend.total_memory() == total and free / 2 < backend.free_memory() <= total
+
+
 def test_with_no_limit_given_a_fit_goes_on_when_its_batches_outgrow_the_device():
     class Grow(Callback):
         def before_batch(self):
@@ -300,22 +306,25 @@ def test_with_no_limit_given_a_fit_goes_on_when_the_device_loses_memory(block):
 
 
 def test_the_search_for_engines_is_not_workspace(monkeypatch):
-    """cuDNN searches only when it first meets a shape, so a second fit has to measure the same."""
+    """cuDNN searches when it first meets a shape, and allocates for that. A second fit doesn't.
 
-    def lowest(costs, *args):
-        plan = original(costs, *args)
-        whole_and_cut = *costs.moments, *plan.costs.moments
-        workspaces.append(torch.tensor([moment.burst for moment in whole_and_cut]))
-        return plan
+    Allocations are counted, since their sizes depend on which free blocks the allocator has.
+    """
 
-    workspaces, original = [], limits.lowest
-    monkeypatch.setattr(limits, "lowest", lowest)
+    def measured(self, node, *args):
+        before = torch.cuda.memory_stats()["allocation.all.allocated"]
+        original(self, node, *args)
+        if node.name() == "ConvolutionBackward0":
+            counts[-1].append(torch.cuda.memory_stats()["allocation.all.allocated"] - before)
+
+    counts, original = [], rehearsal._Rehearsal._advance
+    monkeypatch.setattr(rehearsal._Rehearsal, "_advance", measured)
     for _ in range(2):
+        counts.append([])
         monkeypatch.setattr(probe, "_known", {})
         with torch.backends.cudnn.flags(enabled=True, benchmark=True), pytest.raises(BudgetError):
             learner(GradientCheckpointCallback(budget="1MB"), size=200).fit(1)
-    first, second = workspaces
-    assert (first - second).max() < 5 * MB  # the allocator may add 1 MiB to each tensor
+    assert counts[0] == counts[1] != []
 
 
 class TestOnAFullDevice:

@@ -90,16 +90,14 @@ class CudaBackend(AcceleratorBackend):
         )
 
     def total_memory(self) -> int:
-        fraction = torch.cuda.get_per_process_memory_fraction(self.device)
+        # With no fraction set, `cudaMallocAsync` reports one of about a billion.
+        fraction = min(torch.cuda.get_per_process_memory_fraction(self.device), 1)
         return int(fraction * torch.cuda.mem_get_info(self.device)[1])
 
     def free_memory(self) -> int:
-        (free, total), (allocated, _, reserved) = (
-            torch.cuda.mem_get_info(self.device),
-            self._counters.read(),
-        )
-        allowed = int(torch.cuda.get_per_process_memory_fraction(self.device) * total)
-        return min(free + reserved, allowed) - allocated
+        allocated, _, reserved = self._counters.read()
+        free = torch.cuda.mem_get_info(self.device)[0]
+        return min(free + reserved, self.total_memory()) - allocated
 
     def expect_crowding(self, crowded: bool | None) -> None:
         # A lasting tensor that is cut from a large free block pins all of it. Once that has

@@ -33,7 +33,9 @@ _COLUMNS = ["identical", "peak", "limit", "block peak", "time", "block time", "p
 # %% ../../nbs/source/15_cli/05_check.ipynb #20f29195
 def describe_machine(backend: Backend) -> str:
     """The versions and the device, for a bug report."""
-    packages = [f"{name} {version(name)}" for name in ("fastai_ckpt", "fastai", "fastcore")]
+    # A clone that isn't installed has no metadata, and another copy's would be wrong.
+    packages = [f"fastai_ckpt {sys.modules['fastai_ckpt'].__version__}"]
+    packages += [f"{name} {version(name)}" for name in ("fastai", "fastcore")]
     system = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     return (
         f"{', '.join(packages)}, torch {torch.__version__}, {system}\nDevice: {backend.describe()}"

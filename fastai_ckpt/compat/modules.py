@@ -136,10 +136,18 @@ def shared_store() -> Any:
 # %% ../../nbs/source/02_compat/05_modules.ipynb #796cce39
 def abort_collectives() -> None:
     """Close this rank's connections, so that the collectives of the others fail."""
-    for group in list(look_up("distributed.distributed_c10d._world").pg_map):
-        group.abort()
+    # As PyTorch's `_abort_process_group`, but the rank and the world's size can still be read.
+    names = look_up("distributed.distributed_c10d._world").pg_names
+    groups = sorted(names, key=names.get, reverse=True)
+    with contextlib.ExitStack() as region:  # outside one, NCCL's aborts may wait for each other
+        for group in [each for each in groups if "nccl" in dist.get_backend(each)][-1:]:
+            nccl = group._get_backend(torch.accelerator.current_accelerator())
+            nccl._group_start()
+            region.callback(nccl._group_end)
+        for group in groups:
+            group.abort()
+    for group in groups:
         if "gloo" in dist.get_backend(group):  # which closes them only when a wait times out
             with contextlib.suppress(RuntimeError):
-                group.recv([torch.empty(1)], (group.rank() + 1) % group.size(), _UNUSED_TAG).wait(
-                    _AT_ONCE
-                )
+                peer = (group.rank() + 1) % group.size()
+                group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(_AT_ONCE)
