@@ -16,9 +16,7 @@ from .checkpointer.forward_pass import ForwardPass
 from .checkpointer.holdings import CheckpointStats, Holdings
 from .checkpointer.ranks import ranks
 from .checkpointer.step import TrainingStep, this_thread
-from .checkpointer.support import check_supported
 from .compat.autograd import next_sequence_nr
-from .compat.modules import all_modules
 from .engine.record.recording import Recording
 from .engine.record.tape import Tape
 from .errors import CheckpointError
@@ -46,7 +44,6 @@ class _Attachment:
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
-        check_supported(all_modules(model))
         size = memory_threshold
         self._holdings = Holdings(None if size is None else parse_size(size, "memory_threshold"))
         chosen = strategy_from(strategy, budget, ratio, exact, offload)

@@ -14,11 +14,14 @@ __all__ = [
 
 # %% ../nbs/source/11_module.ipynb #5be156f9
 import functools
+import inspect
 import numbers
+import types
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, NoReturn
+from typing import Any
 
+import torch
 from torch import nn
 
 from .blocks.structure import Structure
@@ -73,6 +76,8 @@ class _WithWrappedSignature:
         if wrapper is None:
             return self._method
         bound = functools.partial(self._method, wrapper)
+        if torch.compiler.is_dynamo_compiling():  # which can't trace the next line
+            return bound
         vars(bound).update(__wrapped__=wrapper.module.forward, __name__="forward")
         return bound
 
@@ -226,13 +231,15 @@ class CheckpointedForward(Shadow):
     @property
     def __wrapped__(self) -> Any:
         """The same as a shadow's, in a form that `torch.compile` can trace."""
+        if not torch.compiler.is_dynamo_compiling():
+            return super().__wrapped__
         return self.shadowed or functools.partial(type(self.owner).forward, self.owner)
 
-    def __getattr__(self, name: str) -> NoReturn:
-        raise AttributeError(
-            f"The forward of a model that checkpoints itself has no {name}. For torch.jit.script "
-            "or torch.export, load its weights into a plain model, or use learn.export()."
-        )
+    def __getattr__(self, name: str) -> Any:
+        """Exporters read the attributes of a function, such as `__code__`, from a `forward`."""
+        if not inspect.isdatadescriptor(vars(types.FunctionType).get(name)):
+            raise AttributeError(f"The forward of a model that checkpoints itself has no {name}")
+        return getattr(self.__wrapped__, name)
 
     def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if vars(self.owner).get(REPLICATE) is refuse_data_parallel:  # format 1 or 2

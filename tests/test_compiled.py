@@ -14,13 +14,24 @@ from torch._inductor import config as inductor
 from fastai_ckpt import (
     BudgetError,
     CheckpointError,
+    CheckpointManager,
     CheckpointModule,
     CheckpointWarning,
     GradientCheckpointCallback,
     MemoryAware,
     Uniform,
 )
-from tests.helpers import assert_nothing_left_on, assert_trains_alike, convnet, loss_of, step_peak
+from fastai_ckpt.module import checkpoint_in_place
+from tests.helpers import (
+    assert_identical,
+    assert_nothing_left_on,
+    assert_trains_alike,
+    convnet,
+    loss_of,
+    seed,
+    step_peak,
+    train,
+)
 from tests.learners import assert_same_outcome, image_learner
 
 
@@ -102,15 +113,43 @@ def test_a_learner_compiled_whole_trains_and_its_check_leaves_no_trace():
         )
 
 
-def test_what_the_compiler_would_hide_is_refused():
-    x, options = torch.randn(2, 3, 8, 8), {"backend": "eager"}
-    around, by_blocks = (
-        torch.compile(CheckpointModule(convnet(2)), **options),
-        CheckpointModule(torch.compile(convnet(2), **options)),
-    )
-    for model in (around, by_blocks):
-        with pytest.raises(CheckpointError, match="one by one"):
-            model(x)
+def compile_whole(model):
+    return torch.compile(model, backend="aot_eager", fullgraph=True)
+
+
+def in_place(model):
+    checkpoint_in_place(model, Uniform(1))
+    return model
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda model: compile_whole(CheckpointModule(model)),
+        lambda model: compile_whole(CheckpointModule(model, "low")),
+        lambda model: compile_whole(in_place(model)),
+        lambda model: CheckpointModule(compile_whole(model)),
+    ],
+    ids=["around a wrapper", "around an aim", "around a model", "segments of a compiled model"],
+)
+def test_what_the_compiler_hides_trains_as_it_does_without_us_and_we_say_so_once(wrap):
+    torch.compiler.reset()
+    results, step = [], lambda model: loss_of(model(torch.randn(8, 16)))
+    with pytest.warns(CheckpointWarning, match="nothing is saved.*one by one") as said:
+        for each in (compile_whole, wrap):
+            seed()
+            results.append(train(each(Block()), step))
+    assert_identical(*results)
+    assert sum(each.category is CheckpointWarning for each in said) == 1
+
+
+def test_a_limit_inside_the_compiler_is_refused():
+    torch.compiler.reset()
+    with pytest.raises(CheckpointError, match="one by one"):
+        torch.compile(CheckpointModule(Block(), "1GB"), backend="eager")(torch.randn(8, 16))
+    model = compile_whole(Block())
+    with CheckpointManager(model, "1GB"), pytest.raises(CheckpointError, match="one by one"):
+        model(torch.randn(8, 16))
 
 
 class Jittered(nn.Sequential):

@@ -31,7 +31,13 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 import fastai_ckpt
-from fastai_ckpt import CheckpointModule, GradientCheckpointCallback, MemoryAware, Uniform
+from fastai_ckpt import (
+    CheckpointModule,
+    CheckpointWarning,
+    GradientCheckpointCallback,
+    MemoryAware,
+    Uniform,
+)
 from fastai_ckpt.checkpointer.step import this_thread
 from tests.helpers import assert_nothing_left_on, convnet, mlp
 from tests.learners import (
@@ -461,3 +467,22 @@ def test_memory_is_flat_over_a_thousand_steps_without_the_collector():
         gc.enable()
     assert levels == 1
     assert sum(trace.size for trace in ours.traces) < 700_000  # Python's capped free lists
+
+
+def test_a_batch_without_after_loss_has_its_model_checkpointed():
+    def do_one_batch(learn):
+        learn.pred = learn.model(*learn.xb)
+        learn.loss_grad = learn.loss_func(learn.pred, *learn.yb)
+        learn.loss = learn.loss_grad.detach()
+        if learn.training:
+            learn._do_grad_opt()
+
+    def learner(*cbs):
+        learn = image_learner(*cbs)
+        learn._do_one_batch = lambda: do_one_batch(learn)
+        return learn
+
+    with pytest.warns(CheckpointWarning, match="without the after_loss event"):
+        ours = lambda: learner(GradientCheckpointCallback())  # noqa: E731
+        learn = assert_same_outcome(learner, ours, lambda learn: learn.fit(1))
+    assert learn.gradient_checkpoint.plan.table.dropped_bytes.sum() > 0

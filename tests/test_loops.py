@@ -5,6 +5,7 @@ import pickle
 import pkgutil
 import random
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import lightning
@@ -27,9 +28,11 @@ from tests.helpers import (
     assert_identical,
     assert_nothing_left_on,
     convnet,
+    mlp,
     replaying,
     run_python,
     seed,
+    snapshot,
 )
 
 
@@ -187,15 +190,73 @@ def test_lightning_trains_logs_and_resumes_as_without_us():
 
 
 def test_lightning_refuses_by_name_and_leaves_nothing_on():
-    def manual():
-        (module := Classifier()).automatic_optimization = False
-        return module
-
     with pytest.raises(BudgetError):
         fit("small", for_lightning.GradientCheckpointCallback("10kB"))
     assert_nothing_left_on()
-    with pytest.raises(CheckpointError, match="CheckpointModule"):
-        for_lightning.GradientCheckpointCallback().on_train_start(None, manual())
+
+
+def test_a_lightning_module_that_is_compiled_whole_trains_unless_it_has_a_limit():
+    def compiled():
+        (module := Classifier()).net = convnet(1)
+        return torch.compile(module, backend="eager")
+
+    with pytest.warns(CheckpointWarning, match="nothing is saved.*compiled whole"):
+        ours, _ = fit("ours", for_lightning.GradientCheckpointCallback(), module=compiled, epochs=1)
+    assert_identical(ours, fit("plain", module=compiled, epochs=1)[0])
+    with pytest.raises(CheckpointError, match="compiled whole"):
+        fit("limited", for_lightning.GradientCheckpointCallback("1GB"), module=compiled)
+
+
+class Gan(lightning.LightningModule):
+    """The generator is called through `forward`, and the critic from inside a container."""
+
+    def __init__(self, toggles):
+        super().__init__()
+        self.generator, self.parts = mlp(6), nn.ModuleDict({"critic": mlp(5)})
+        self.automatic_optimization, self.toggles = False, toggles
+
+    def forward(self, noise):
+        return self.generator(noise)
+
+    def training_step(self, real):
+        critic, (generating, judging) = self.parts.critic, self.optimizers()
+        fake = self(torch.randn_like(real))
+        for optimizer, loss in (
+            (judging, lambda: (critic(fake.detach()) - critic(real)).mean()),
+            (generating, lambda: -critic(fake).mean()),
+        ):
+            with self.scope(optimizer):
+                optimizer.zero_grad()
+                self.manual_backward(loss())
+                optimizer.step()
+
+    def scope(self, optimizer):
+        return self.toggled_optimizer(optimizer) if self.toggles else nullcontext()
+
+    def configure_optimizers(self):
+        return [torch.optim.Adam(each.parameters()) for each in (self.generator, self.parts)]
+
+
+@pytest.mark.parametrize(
+    ("strategy", "toggles"), [(None, False), ("3.5MB", True), (Uniform(2), True)], ids=str
+)
+def test_manual_optimization_is_identical_in_less_memory(strategy, toggles):
+    def run(*callbacks):
+        seed()
+        gan, batches = Gan(toggles), torch.utils.data.DataLoader(torch.randn(6000, 16), 2000)
+        trainer = lightning.Trainer(
+            accelerator="cpu", max_epochs=1, barebones=True, callbacks=list(callbacks)
+        )
+        peak = peak_bytes(lambda: trainer.fit(gan, batches))
+        assert not any("forward" in vars(module) for module in gan.modules())
+        return peak, snapshot(gan)
+
+    plain, expected = run()
+    with replaying():
+        peak, state = run(for_lightning.GradientCheckpointCallback(strategy))
+    assert_identical(state, expected)
+    assert peak < (3.5e6 if strategy == "3.5MB" else 0.7 * plain) < plain
+    assert_nothing_left_on()
 
 
 def test_importing_the_package_loads_neither_framework():
@@ -270,10 +331,13 @@ def test_every_pass_of_a_trainers_step_is_covered(kind):
     assert peak < 1.2 * switch < 0.7 * plain
 
 
-def test_the_bare_callback_needs_no_more_than_a_switch_that_is_on():
-    switch, weights = peak_and_weights(gradient_checkpointing=True)
-    with replaying():
-        peak, ours = peak_and_weights(GradientCheckpointCallback(), gradient_checkpointing=True)
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_the_bare_callback_needs_no_more_than_a_switch_that_is_on(reentrant):
+    options = {"gradient_checkpointing_kwargs": {"use_reentrant": reentrant}}
+    switch, weights = peak_and_weights(gradient_checkpointing=True, **options)
+    with replaying(expected=not reentrant):
+        callback = GradientCheckpointCallback()
+        peak, ours = peak_and_weights(callback, gradient_checkpointing=True, **options)
     assert_identical(ours, weights)
     assert peak <= switch
 

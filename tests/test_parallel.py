@@ -1,6 +1,7 @@
-"""DistributedDataParallel, and the ways of sharding that are refused."""
+"""DistributedDataParallel, and the ways of sharding that we leave alone."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -8,16 +9,19 @@ import torch.distributed as dist
 from fastai.callback.all import GradientAccumulation
 from fastai.distributed import DistributedDL
 from torch.nn.parallel import DistributedDataParallel
+from torch.testing._internal.distributed.fake_pg import FakeStore
 
 from fastai_ckpt import (
     CheckpointError,
     CheckpointManager,
     CheckpointModule,
+    CheckpointWarning,
     GradientCheckpointCallback,
     MemoryAware,
     Uniform,
 )
-from tests.helpers import Lambda, assert_identical, convnet, loss_of, seed, snapshot
+from fastai_ckpt.compat.modules import abort_collectives
+from tests.helpers import Lambda, assert_identical, convnet, loss_of, seed, snapshot, train
 from tests.learners import assert_same_outcome, image_learner
 from tests.ranks import needs_loopback, on_two_ranks
 
@@ -73,9 +77,13 @@ def rank_main():
     from torch.distributed.fsdp import FullyShardedDataParallel  # not in every build
 
     shard = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
-    for model in (CheckpointModule(shard(convnet())), shard(CheckpointModule(convnet()))):
-        with pytest.raises(CheckpointError, match=r"FSDP's first version.*Use FSDP2"):
-            model(torch.randn(2, 3, 8, 8))
+    step = lambda model: loss_of(model(torch.randn(2, 3, 8, 8)))  # noqa: E731
+    seed()
+    plain = train(shard(convnet()), step)
+    for wrap in (lambda m: CheckpointModule(shard(m)), lambda m: shard(CheckpointModule(m))):
+        seed()
+        with pytest.warns(CheckpointWarning, match=r"FSDP's first version.*Use FSDP2"):
+            assert_identical(train(wrap(convnet()), step), plain)
 
 
 @needs_loopback
@@ -83,9 +91,41 @@ def test_two_processes():
     on_two_ranks(rank_main)
 
 
-def test_deepspeeds_third_stage_is_refused_by_name():
-    model = convnet()
+def partitioned():
+    model = convnet(2)
     for weight in model.parameters():
-        weight.ds_tensor = weight.detach()  # which is how it marks a partitioned weight
-    with pytest.raises(CheckpointError, match=r"ZeRO-3.*Use FSDP2"):
-        CheckpointManager(model)
+        weight.ds_tensor = weight.detach()  # which is how DeepSpeed marks a partitioned weight
+    return model
+
+
+def test_deepspeeds_third_stage_trains_as_it_does_without_us_and_we_say_so_once():
+    plain = partial(image_learner, make=partitioned)
+    with pytest.warns(CheckpointWarning, match=r"nothing is saved.*ZeRO-3.*Use FSDP2") as said:
+        ours = lambda: plain(GradientCheckpointCallback())  # noqa: E731
+        assert_same_outcome(plain, ours, lambda learn: learn.fit(1), replays=False)
+    assert sum("ZeRO-3" in str(each.message) for each in said) == 1
+
+
+@pytest.mark.parametrize("limit", [{"budget": "1GB"}, {"ratio": 0.5}], ids=str)
+def test_a_limit_on_it_is_refused(limit):
+    model, refused = partitioned(), pytest.raises(CheckpointError, match=r"ZeRO-3.*Use FSDP2")
+    with CheckpointManager(model, **limit), refused:
+        model(torch.randn(2, 3, 8, 8))
+
+
+def test_nccls_groups_are_aborted_last_first_in_one_region(monkeypatch):
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=2)
+    first, last = (group.group_name for group in (dist.group.WORLD, dist.new_group()))
+    calls = []
+    nccl = SimpleNamespace(
+        _group_start=partial(calls.append, "start"), _group_end=partial(calls.append, "end")
+    )
+    try:
+        with monkeypatch.context() as patch:
+            patch.setattr(dist, "get_backend", lambda _: "nccl")
+            patch.setattr(dist.ProcessGroup, "_get_backend", lambda *_: nccl)
+            patch.setattr(dist.ProcessGroup, "abort", lambda group: calls.append(group.group_name))
+            abort_collectives()
+    finally:
+        dist.destroy_process_group()
+    assert calls == ["start", last, first, "end"]

@@ -38,7 +38,6 @@ from .forward_pass import ForwardPass, roots_of
 from .preserve import dry_run, forecast_of, preserved
 from .scheduler import Scheduler
 from .step import this_thread
-from .support import refuse_compile
 
 # %% ../../nbs/source/10_checkpointer/06_compiled.ipynb #0f28f0b9
 _MOST = 0.8  # a compiled module with more than this share of the weights is the whole model
@@ -147,8 +146,6 @@ class CompiledPass(ForwardPass):
     def __init__(
         self, scheduler: Scheduler, workload: Workload, structure: Structure, module: nn.Module
     ) -> None:
-        if not scheduler.strategy.plans:
-            refuse_compile()
         super().__init__(scheduler, workload, structure, set(), None)
         self._structure, self._module, self._needed = structure, module, False
         self._shadow: Shadow | None = None

@@ -9,14 +9,60 @@ __all__ = ["GradientCheckpointCallback"]
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from lightning.pytorch import Callback, LightningModule, Trainer
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..checkpointer.core import decline
+from ..checkpointer.support import UnsupportedError
+from ..compat.compiler import compiled_call, is_tracing
+from ..compat.modules import children_of
 from ..compat.shadows import wrap_method
-from ..errors import CheckpointError
-from .loop import LoopCallback
+from ..planning.memory import OptimizerMemory
+from .loop import ExtraPasses, LoopCallback
+from .optimizers import measure_optimizer, torch_state
+
+# %% ../../nbs/source/14_integrations/lightning.ipynb #382ee933
+_COMPILED = (
+    "This callback can't checkpoint a LightningModule that is compiled whole. Compile the network "
+    "inside it, or that network's blocks."
+)
+_UNSEEN = (
+    "Nothing was checkpointed: under manual optimization that takes a call of a network, which is "
+    "a module of several layers that is not compiled whole."
+)
+
+
+# %% ../../nbs/source/14_integrations/lightning.ipynb #42ba5a8c
+def _networks_in(module: nn.Module) -> Iterator[nn.Module]:
+    """The modules with layers and weights, at any depth: `vae.encode(x)` calls an inner one."""
+    children = children_of(module).values()
+    if children and not compiled_call(module) and next(module.parameters(), None) is not None:
+        yield module
+        for child in children:
+            yield from _networks_in(child)
+
+
+# %% ../../nbs/source/14_integrations/lightning.ipynb #4e799c86
+class _OutermostPasses(ExtraPasses):
+    """Makes a pass of a network's call, unless that is inside another network's."""
+
+    def __init__(
+        self, network: nn.Module, callback: "GradientCheckpointCallback", record: Any
+    ) -> None:
+        super().__init__(network, callback._checkpointer, record)
+        self._callback = callback
+
+    def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing() or (callback := self._callback)._in_network:
+            return forward(*args, **kwargs)
+        try:
+            callback._in_network = callback._saw_network = True
+            return super().around(forward, *args, **kwargs)
+        finally:
+            callback._in_network = False
 
 
 # %% ../../nbs/source/14_integrations/lightning.ipynb #d128da6c
@@ -26,18 +72,15 @@ class GradientCheckpointCallback(LoopCallback, Callback):
     It takes the arguments of fastai's callback.
     """
 
+    _in_network = _saw_network = False
+
+    @staticmethod
+    def _measure_optimizer(optimizers: Any) -> OptimizerMemory:
+        """The needs of the greediest of `optimizers`, and the state that they all hold."""
+        needs = max(map(measure_optimizer, optimizers or [None]), key=lambda each: each.state)
+        return replace(needs, present=lambda: [t for each in optimizers for t in torch_state(each)])
+
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
-        if self._on and not module.automatic_optimization:
-            raise CheckpointError(
-                "With automatic_optimization=False, training_step runs its own backward passes, so "
-                "this callback can't take it as one forward pass. Wrap each network in its place: "
-                "self.net = CheckpointModule(net, 'low')."
-            )
-        if self._on and vars(module).get("_compiler_ctx"):
-            raise CheckpointError(
-                "This callback can't checkpoint a LightningModule that is compiled whole. Compile "
-                "the network inside it, or that network's blocks."
-            )
         loops, stack = trainer.fit_loop.epoch_loop, self._begin_fit()
         automatic = module.automatic_optimization
         training = loops.automatic_optimization if automatic else loops.manual_optimization
@@ -62,16 +105,31 @@ class GradientCheckpointCallback(LoopCallback, Callback):
         def checkpointed(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             return self._forward(module, functools.partial(step, *args, **kwargs), batch)
 
-        optimizer = next(iter(trainer.optimizers), None)
         place = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.completed
         holders = vars(trainer)["callbacks"]
         with ExitStack() as stack:
-            wrap_method(module, "training_step", checkpointed, stack)
+            if self._on and vars(module).get("_compiler_ctx"):
+                decline(self._checkpointer.scheduler, UnsupportedError(_COMPILED))
+            elif module.automatic_optimization:
+                wrap_method(module, "training_step", checkpointed, stack)
+            elif self._on:
+                self._wrap_networks(module, stack)
             # Lightning frees the last step's gradients only after this forward pass.
             train = functools.partial(run, *args)
             return self._train_batch(
-                train, module, batch, optimizer, holders, place, accumulates=True
+                train, module, batch, trainer.optimizers, holders, place, accumulates=True
             )
+
+    def _wrap_networks(self, module: LightningModule, stack: ExitStack) -> None:
+        def warn_if_unseen(failure: object, *_: object) -> None:
+            if not (failure or self._saw_network):
+                self._checkpointer.scheduler.warn_once(_UNSEEN)
+
+        stack.push(warn_if_unseen)
+        record = functools.partial(self._forward, module, to_loss=False)
+        for network in dict.fromkeys(_networks_in(module)):
+            stack.callback((passes := _OutermostPasses(network, self, record)).remove)
+            passes.attach()
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         self._before_backward(loss)

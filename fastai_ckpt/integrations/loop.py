@@ -24,7 +24,7 @@ from ..checkpointer.core import Checkpointer
 from ..checkpointer.parallel import replicating
 from ..checkpointer.peaks import watching_validation
 from ..checkpointer.step import TrainingStep, this_thread, within
-from ..compat.compiler import compiled_call
+from ..compat.compiler import compiled_call, is_tracing
 from ..compat.modules import all_modules, any_compiled, buffers_of, parameters_of
 from ..compat.shadows import Shadow
 from ..compat.tensors import held_tensors
@@ -232,9 +232,13 @@ class ExtraPasses(CheckpointedForward):
 
     def __reduce__(self) -> Any:
         """A copy of the model, such as a teacher, gets its own plain `forward`."""
-        return functools.partial, (self.__wrapped__,)
+        if self.shadowed is not None:
+            return functools.partial, (self.shadowed,)
+        return functools.partial, (type(self.owner).forward, self.owner)
 
     def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if is_tracing():
+            return forward(*args, **kwargs)
         if not torch.is_grad_enabled():
             return beside_waiting(self.checkpointer.scheduler, self.owner, forward, args, kwargs)
         if this_thread.running:

@@ -98,6 +98,10 @@ class Strategy:
         """Whether it has a size or a share to keep, and so must allow for the worst."""
         return False
 
+    def names_limit(self) -> bool:
+        """Whether the user gave that figure, so that a step which can't keep it is refused."""
+        return False
+
     def minds_other_passes(self) -> bool:
         """Whether it schedules a pass differently if that has to wait beside others."""
         return False

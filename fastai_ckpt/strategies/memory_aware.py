@@ -266,6 +266,9 @@ class MemoryAware(Strategy):
     def names_figure(self) -> bool:
         return not isinstance(self.budget, str)
 
+    def names_limit(self) -> bool:
+        return self.strict and self.names_figure() and bool(self.budget or self.ratio)
+
     def minds_other_passes(self) -> bool:
         return self.budget == "low"
 

@@ -23,13 +23,12 @@ from fastai_ckpt.integrations.fastai.learner import (
 )
 
 from ...backends.instruments import Residents
-from ...checkpointer.core import Checkpointer
+from ...checkpointer.core import Checkpointer, decline
 from ...checkpointer.forward_pass import ForwardPass
 from ...checkpointer.step import within
-from ...checkpointer.support import check_supported
+from ...checkpointer.support import UnsupportedError
 from ...compat.modules import all_modules
 from ...compat.tensors import tensor_leaves
-from ...errors import CheckpointError
 from ...measure.workload import Loop
 from ...module import checkpointers_in
 from ...report.history import Bytes
@@ -84,6 +83,7 @@ class _Checkpointing(_Logging):
     _measure_optimizer = staticmethod(measure_fastai_optimizer)
     _stateattrs = ("_running", "_last_governed")
     _running: ForwardPass | None = None
+    _sees_loss = True  # or only the calls of the model are checkpointed
     _last_governed: Checkpointer | None = None  # for reading the plan after `fit(cbs=...)`
 
     def _in_force(self) -> tuple[Checkpointer, bool]:
@@ -99,8 +99,6 @@ class _Checkpointing(_Logging):
     def before_fit(self) -> None:
         if self._wrappers is not None and self.enabled:
             checkpointer, by_model = self._in_force()
-            if checkpointer.strategy.drops:
-                check_supported(all_modules(self.learn.model))
             if not by_model:
                 checkpointer.bind(self.learn.model)
         super().before_fit()
@@ -130,7 +128,7 @@ class _Checkpointing(_Logging):
         loop, (checkpointer, by_model) = self._learners_loop(), self._in_force()
         self._last_governed, batch = checkpointer, [learn.xb, learn.yb]
         on, run = bool(training and self.enabled and checkpointer.strategy.drops), do_batch
-        if on and not by_model:
+        if on and not by_model and self._sees_loss:
             run = functools.partial(self._record, run, checkpointer, replace(loop, loaded=loaded))
         elif not learn.training:
             run = functools.partial(self._validate, learn.model, batch, "Lower dls.valid.bs.", run)
@@ -139,7 +137,13 @@ class _Checkpointing(_Logging):
         self._batch(run, learn.model, tensor_leaves(batch), loop, place, stepping, on, by_model)
 
     def _record(self, do_batch: Callable[[], None], checkpointer: Checkpointer, loop: Loop) -> None:
-        forward = checkpointer.forward_pass(self.learn.model, [self.learn.xb, self.learn.yb], loop)
+        learn, forward = self.learn, None
+        try:
+            forward = checkpointer.forward_pass(learn.model, [learn.xb, learn.yb], loop)
+        except UnsupportedError as error:
+            decline(checkpointer.scheduler, error)
+        if forward is None:
+            return do_batch()
         within(
             functools.partial(setattr, self, "_running", forward),
             functools.partial(forward.run, functools.partial(self._do_recorded, do_batch)),
@@ -149,9 +153,10 @@ class _Checkpointing(_Logging):
     def _do_recorded(self, do_batch: Callable[[], None]) -> None:
         do_batch()
         if self._running is not None:
-            raise CheckpointError(
-                "This batch ended without the after_loss event, so it was not "
-                "checkpointed. Fire it in your training loop, or use CheckpointManager."
+            self._sees_loss = False
+            self._running.stand_down(
+                "This batch ended without the after_loss event, so from now on the model is "
+                "checkpointed, but not the loss. Fire that event in your training loop."
             )
 
     def after_pred(self) -> None:
