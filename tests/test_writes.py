@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from fastai.torch_core import TensorImage
 from torch import nn
 
 from benchmarks.measure import peak_bytes
@@ -368,3 +369,13 @@ def test_a_replay_that_differs_after_a_failed_allocation_says_that_memory_ran_ou
     (loss := loss_of(model(torch.randn(64, W)))).register_hook(fall_back)
     with pytest.raises(torch.OutOfMemoryError, match="no room for a kernel's usual workspace"):
         loss.backward()
+
+def test_any_code_may_run_between_the_passes():
+    def step(model):
+        output = model(torch.randn(64, W))
+        counts = torch.arange(4).remainder_(3).bitwise_and_(1).pow_(2).clamp_(max=1)
+        scale = torch.cond(counts.sum() > 0, torch.sin, torch.cos, (torch.ones(()),))
+        return compiled(output.as_subclass(TensorImage).mul_(scale).as_subclass(torch.Tensor))
+
+    compiled = torch.compile(lambda x: x.clone().tanh_().square().mean(), backend="aot_eager")
+    assert_trains_alike(lambda: mlp(4, W), under(Uniform(2)), step)

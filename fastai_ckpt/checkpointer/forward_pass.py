@@ -7,7 +7,6 @@ __all__ = ["ForwardPass", "Inspector", "roots_of"]
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #ab66f40c
 from collections.abc import Callable, Mapping
-from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -142,7 +141,6 @@ class ForwardPass:
         recorder = _recorder_for(scheduler, tape, first=entry is None)
         self._hooks, self._claim = Hooks(tape, recorder, self.tracker), tape.claim
         self._watches: list[_Watch] = []
-        self.on_stand_down = ExitStack()
         self.is_over = self._refused = False
 
     def run(self, body: Callable[[], _T]) -> _T:
@@ -171,7 +169,6 @@ class ForwardPass:
     def stand_down(self, warning: str) -> None:
         """Let the rest of the pass run as plain training, with a `warning` that says why."""
         self.cancel(undo=False)
-        self.on_stand_down.close()
         self.scheduler.warn_once(warning)
 
     def close(self, outputs: object = None) -> Recording:

@@ -5,48 +5,23 @@
 # %% auto #0
 __all__ = ["Listener", "WriteWatch"]
 
-# %% ../../nbs/source/02_compat/08_writes.ipynb #92ffd5c9
+# %% ../../nbs/source/02_compat/08_writes.ipynb #bf32bfd0
 import functools
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
+from .dispatch import no_torch_function
+from .keys import SpareKey, aten_kernels
 from .observer import hide_from_compiler
-from .private import look_up, private
+from .private import look_up
 
-# %% ../../nbs/source/02_compat/08_writes.ipynb #12225d69
-_KEY = "DeferredInit"
-_KeySet, _Exclude = private("_C.DispatchKeySet"), private("_C._ExcludeDispatchKeyGuard")
-_include = private("_C._dispatch_tls_set_dispatch_key_included")
-_is_included = private("_C._dispatch_tls_is_dispatch_key_included")
+# %% ../../nbs/source/02_compat/08_writes.ipynb #3d9460dc
 Listener = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]  # an operator and its arguments
 
 
-# %% ../../nbs/source/02_compat/08_writes.ipynb #c0d45759
-@functools.cache
-def _key() -> Any:
-    return look_up("_C._parse_dispatch_key")(_KEY)
-
-
-# %% ../../nbs/source/02_compat/08_writes.ipynb #ba54146d
-def _in_place_operators(others: set[str]) -> Iterator[Any]:
-    """ATen's, and those named `others`. A composite one is heard of through its parts."""
-    dispatched = set(look_up("_C._dispatch_get_all_op_names")())
-    has_kernel = look_up("_C._dispatch_has_kernel_for_dispatch_key")
-    for schema in look_up("_C._jit_get_all_schemas")():
-        space, _, packet = schema.name.partition("::")
-        name = f"{schema.name}.{schema.overload_name}".removesuffix(".")
-        writes = (schema.is_mutable and packet.endswith("_")) or schema.name in others
-        if space == "aten" and writes and name in dispatched:
-            func = getattr(getattr(torch.ops.aten, packet), schema.overload_name or "default")
-            moves_bytes = torch.Tag.inplace_view not in func.tags
-            if moves_bytes and not has_kernel(name, "CompositeImplicitAutograd"):
-                yield func
-
-
-# %% ../../nbs/source/02_compat/08_writes.ipynb #d6d19195
+# %% ../../nbs/source/02_compat/08_writes.ipynb #8ea41163
 class WriteWatch:
     """Calls `listener` before each in-place operator, for as long as `wanted` says so.
 
@@ -58,45 +33,43 @@ class WriteWatch:
     ) -> None:
         self._listener, self._wanted = listener, wanted
         self._undeclared = {f"aten::{name}" for name in undeclared}
-        self._libraries: list[torch.library.Library] = []  # the kernels last as long as these
-        self._installing = threading.Lock()
+        self._key = SpareKey("DeferredInit", self._install)
 
     def start(self) -> None:
         """Start on this thread."""
-        with self._installing:
-            if not self._libraries:
-                self._install()
-        _include(_key(), True)
+        self._key.on = self._key.claim()
 
     def stop(self) -> None:
         """Stop on this thread."""
-        _include(_key(), False)
+        self._key.on = False
 
-    def _install(self) -> None:
-        others, writers = torch.library.Library("_", "IMPL"), torch.library.Library("aten", "IMPL")
-        self._libraries += others, writers
-        others.fallback(torch.library.fallthrough_kernel, _KEY)
-        hide_from_compiler(self._kernel.__code__)
-        for func in _in_place_operators(self._undeclared):
-            writers.impl(func, functools.partial(self._kernel, func), _KEY)
+    def _install(self) -> tuple[Any, dict[Any, Any]]:
+        def writes(schema: Any) -> bool:
+            in_place = schema.is_mutable and schema.name.endswith("_")
+            return in_place or schema.name in self._undeclared
+
         run = look_up("autograd._engine_run_backward")
         vars(torch.autograd)["_engine_run_backward"] = functools.partial(self._run_backward, run)
+        hide_from_compiler(self._kernel.__code__)
+        writers = [each for each in aten_kernels(writes) if torch.Tag.inplace_view not in each.tags]
+        kernels = {func: functools.partial(self._kernel, func) for func in writers}
+        return torch.library.fallthrough_kernel, kernels
 
     def _kernel(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with _Exclude(_KeySet(_key())):
-            if torch.compiler.is_compiling():
-                pass
-            elif self._wanted():
-                self._listener(func, args, kwargs)
-            else:
-                self.stop()
-            return func(*args, **kwargs)
+        with self._key.excluded():
+            if not torch.compiler.is_compiling():
+                if self._wanted():
+                    self._listener(func, args, kwargs)
+                else:
+                    self.stop()
+            with no_torch_function():  # the call has been through that already
+                return func(*args, **kwargs)
 
     def _run_backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if not _is_included(_key()):
+        if not self._key.on:
             return run(*args, **kwargs)
         try:
             self.stop()
             return run(*args, **kwargs)
         finally:
-            _include(_key(), self._wanted())
+            self._key.on = self._wanted()

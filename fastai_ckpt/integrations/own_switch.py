@@ -71,7 +71,11 @@ def _in_place_of(own: Callable[..., Any], running: ForwardPass) -> Callable[...,
         nested = getattr(active_pack_hook(), "__module__", "") == checkpoint.__module__
         if running.is_over or nested or "use_reentrant" in kwargs:
             return own(layer, *args, **kwargs)
-        return layer(*args, **kwargs)
+        try:
+            running.tape.replays_functions = True  # the switch would have run them twice too
+            return layer(*args, **kwargs)
+        finally:
+            running.tape.replays_functions = False
 
     return run_layer
 

@@ -198,7 +198,7 @@ MAX_PLANNED_OPS = 50_000
 # %% ../../nbs/source/08_strategies/02_memory_aware.ipynb #d1191e38
 def _by_square_root(strategy: "MemoryAware", recording: Recording) -> Schedule:
     problem = f"This forward pass has over {MAX_PLANNED_OPS:,} operators, which is too many to plan"
-    if strategy.strict and (strategy.ratio or strategy.budget_on(recording.backward.claim.backend)):
+    if strategy.names_limit():
         raise CheckpointError(
             f"{problem}, so {strategy!r} can't be kept. Pass 'low' or no limit, which cuts it into "
             "equal segments, or shorten the sequence."
