@@ -178,7 +178,8 @@ class Scheduler:
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes = KnownWrites()
         self.deferral = NOTHING  # chosen before the first pass
-        self.first_stage = 0  # of deferral; it rises with each plan that deferred in vain
+        self.first_stage = 0  # of deferral; it rises while pass after pass defers in vain
+        self._in_vain = False  # the last pass did
         # For a model that is compiled whole: by kind of step, the compiler's setting and its test.
         self.compiler_shares: dict[Hashable, tuple[PlanKey, float]] = {}
         self._unplanned: deque[Hashable] = deque(maxlen=RECENT)
@@ -215,13 +216,14 @@ class Scheduler:
         self, key: PlanKey, entry: Entry | None, workload: Workload, recording: Recording
     ) -> Schedule:
         """The schedule for the backward pass of `recording`, which started with `entry`."""
-        claim = recording.backward.claim
+        claim, in_vain = recording.backward.claim, self._in_vain
+        self._in_vain = False
         on_path = entry is not None and entry.path is recording.path
         self.paths.note(expected=entry is None or on_path or entry.path.hash == 0)
         novel = not on_path and not self.known.issuperset(recording.path.operators)
         novel |= not on_path and len(workload.backends) > 1
         if entry is None or novel or _is_tight(claim) or not (on_path or claim.guarded):
-            entry, on_path = self._measure(key, workload, recording), True
+            entry, on_path = self._measure(key, workload, recording, in_vain), True
         elif entry.key != key or not claim.measured:
             self._note_unplanned(key, recording)
         self.cache.use(entry)
@@ -239,25 +241,33 @@ class Scheduler:
             self._unplanned.clear()
             self._wanted.add(key)
 
-    def _measure(self, key: PlanKey, workload: Workload, recording: Recording) -> Entry:
+    def _measure(
+        self, key: PlanKey, workload: Workload, recording: Recording, was_in_vain: bool
+    ) -> Entry:
         """Find or make the plan for `recording` itself, and have the engine bring it in line."""
         drop_all(recording)
         self._wanted.discard(key)
         if (entry := _find(self, key, recording)) is None:
-            backward, fits = recording.backward, False
+            backward, schedule = recording.backward, None
             try:
                 schedule = _make(self.strategy, workload, recording, self.warn_once)
-                fits = schedule.limit is not None and schedule.limit.strict
-            finally:  # a plan that defers less may need more, so a figure that is kept stays kept
-                if in_vain := backward.deferred_in_vain and not fits:
+            finally:
+                # Don't defer less when the plan meets an explicit limit: that may take more.
+                fits = schedule and schedule.limit and schedule.limit.strict
+                self._in_vain = backward.deferred_in_vain and not fits
+                if self._in_vain and was_in_vain:  # a single pass may just be logging its logits
                     self.first_stage = backward.deferred_from + 1
+                elif schedule is None and not self._in_vain:  # deferring less has not helped
+                    self.first_stage = 0
             if schedule.warning and self.strategy.drops:
                 self.warn_once(schedule.warning)
             if schedule.warning_if_whole and not any(t.grad_fn for t in workload.inputs):
                 check = partial(_warn_if_whole, self.warn_once, schedule.warning_if_whole)
                 recording.backward.on_success.append(partial(check, recording.nodes))
             entry = Entry(key, recording.path, schedule)
-            if recording.presumed or recording.revoked or in_vain:  # so its plan serves only once
+            if (
+                recording.presumed or recording.revoked or self._in_vain
+            ):  # so its plan serves only once
                 entry.path = dataclasses.replace(entry.path, hash=0)
                 self._wanted.add(key)
             self.known.update(entry.path.operators)

@@ -15,7 +15,6 @@ __all__ = [
     "no_autocast",
     "no_torch_function",
     "observed",
-    "plain_torch_function",
     "schema_of",
     "unobserved",
     "unobserved_from_here",
@@ -39,7 +38,6 @@ no_autocast: Guard = private("_C._DisableAutocast")
 unobserved: Guard = private("_C._DisableTorchDispatch")  # hides our own work from every mode
 without_compiler = private("_disable_dynamo")  # `torch.compiler.disable` loads it at once
 fused_dropout = private("_fused_dropout")
-plain_torch_function = private("_C._disabled_torch_function_impl")  # for a subclass that has none
 _KeySet, _Exclude = private("_C.DispatchKeySet"), private("_C._ExcludeDispatchKeyGuard")
 _Force = private("_C._ForceDispatchKeyGuard")
 _is_included = private("_C._dispatch_tls_is_dispatch_key_included")

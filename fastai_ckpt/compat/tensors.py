@@ -15,12 +15,14 @@ __all__ = [
     "is_weight",
     "local_part",
     "make_wrapper",
+    "no_subclass_function",
     "tensor_leaves",
     "tensors_in",
     "tensors_sharing",
     "tree_flatten",
     "tree_unflatten",
     "version",
+    "with_history",
     "witness",
 ]
 
@@ -44,7 +46,12 @@ tree_unflatten = private("utils._pytree.tree_unflatten")
 _leaves = private("utils._pytree.tree_iter")  # `tree_flatten` holds its leaves in a cycle
 _use_count, _is_zero = private("_C._storage_Use_Count"), private("Tensor._is_zerotensor")
 _has_storage = private("_C._has_storage")
-_refuse_pointer = private("_C._set_throw_on_mutable_data_ptr")
+_refuse_pointer = private("_C._set_storage_data_ptr_access_error_msg")
+no_subclass_function = private("_C.DisableTorchFunctionSubclass")  # modes still see each call
+_NO_POINTER = (
+    "fastai_ckpt has deferred these logits, so they have no memory for compiled code to read. "
+    "Call `logits.data_ptr()` first, which gives them some."
+)
 for _attribute in ("_version", "_base", "_python_dispatch"):
     private(f"Tensor.{_attribute}")
 _STRIDED, _SEQUENCES = torch.strided, (list, tuple)
@@ -109,8 +116,19 @@ def make_wrapper(kind: type, layout: tuple[Any, ...], device: torch.device) -> A
     wrapper: Tensor = Tensor._make_wrapper_subclass(
         kind, size, stride, offset, dtype=dtype, device=device
     )
-    _refuse_pointer(wrapper)  # or compiled code that asked for it would read from address zero
+    with no_torch_function():  # or a kernel that got hold of it would read from address zero
+        _refuse_pointer(wrapper.untyped_storage()._cdata, _NO_POINTER)
     return wrapper
+
+
+# %% ../../nbs/source/02_compat/02_tensors.ipynb #1fc13ba2
+def with_history(data: Tensor, tensor: Tensor) -> Tensor:
+    """`data`, in the very place that `tensor` has in autograd's graph. No node comes between."""
+    # Autograd does this to what an unpack hook returns. A product with no elements saves `tensor`.
+    hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: data)
+    with unobserved(), torch.inference_mode(False), torch.enable_grad(), hooks:
+        nothing = data.new_empty([0] + [1] * data.dim()).requires_grad_()
+        return (tensor * nothing).grad_fn._saved_self  # type: ignore[union-attr,no-any-return]
 
 
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #18b5189b

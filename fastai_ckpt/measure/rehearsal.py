@@ -37,7 +37,7 @@ from ..compat.dispatch import observed
 from ..compat.tensors import bytes_of, is_freed, is_weight, tensors_in
 from ..engine.layouts import Layout, layout_of
 from ..engine.pieces.convolution import BACKWARD
-from ..engine.pieces.deferred import HOOK, Deferred, Memory, with_deferred_zeros
+from ..engine.pieces.deferred import HOOK, Deferred, with_deferred_zeros
 from ..engine.pieces.donation import ELEMENTWISE, elementwise_in_place
 from ..engine.pieces.rows import Content
 from ..engine.record.recording import Recording
@@ -176,7 +176,9 @@ class _Rehearsal:
         gradient_bytes = bytes_of(tensors_in(gradients.get((node, 0))))
         deferred_bytes = gradient_bytes * isinstance(gradients.get((node, 0)), Deferred)
         stand_ins = {save: _stand_in(save) for save in ours if moment.rehearsed}
-        deferring = observed() if outlined or Memory.unsettled else nullcontext()
+        # Only the Python key stands between a deferred tensor and a kernel.
+        deferred = outlined or any(isinstance(each, Deferred) for each in gradients.values())
+        deferring = observed() if deferred else nullcontext()
         with standing_in(stand_ins) as asked, deferring:
             if moment.rehearsed and gradient_bytes and not (deferred_bytes or outlined):
                 self._prepare(node, moment, saves)

@@ -16,6 +16,7 @@ __all__ = [
     "formula_of",
     "is_large",
     "made_ordinary",
+    "made_real",
     "run",
     "run_whole",
     "settle_at",
@@ -23,7 +24,9 @@ __all__ = [
 ]
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #480ed5ed
+import functools
 import math
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
@@ -39,7 +42,7 @@ from fastai_ckpt.compat.dispatch import (
     below_autograd,
     guards,
     no_torch_function,
-    plain_torch_function,
+    schema_of,
     unobserved,
 )
 from fastai_ckpt.compat.tensors import (
@@ -47,15 +50,20 @@ from fastai_ckpt.compat.tensors import (
     base_of,
     has_storage,
     make_wrapper,
+    no_subclass_function,
+    tensor_leaves,
     tensors_in,
     tensors_sharing,
+    with_history,
 )
 
 from ...backends.instruments import counting
 from ...backends.registry import is_plain
+from ...compat.autograd import saved_hooks_allowed
+from ...compat.observer import hide_from_compiler
 from ..layouts import Layout, layout_of, on_storage
 from ..operators.facts import Args, Kwargs, aten, describe
-from .row_rules import NotByRowsError, apply_rule
+from .row_rules import NotByRowsError, apply_rule, takes_deferred
 from .rows import Content, Formula, Source, Take, in_pieces, row_numbers
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #f8c88168
@@ -63,6 +71,7 @@ LEAST_BYTES = 2**22  # a smaller tensor is not worth the extra calls
 HOOK = "fastai_ckpt's hook"  # in a node's metadata, so that a rehearsal can call it too
 Evaluate = Callable[[Formula], Tensor]
 Gradients = tuple[Tensor | None, ...]
+_WRITES = re.compile(r".*[^_]_|__(set|setitem|setstate|delete|i(?!n|ter)[a-z]+)__")
 _IN_PLACE = {
     aten.div_.Tensor: aten.div.Tensor,
     aten.mul_.Tensor: aten.mul.Tensor,
@@ -97,6 +106,7 @@ class Memory:
         self.formula = content if isinstance(content, Formula) else None
         self.matrix = content if isinstance(content, Tensor) else None
         self.sealed = False  # its pass is over, so nobody would guard a new formula's sources
+        self.wanted = False  # whole, even by a view
         self.on_whole: Callable[[Formula], None] | None = None
         if self.formula is not None:
             self.unsettled[id(self)] = self
@@ -119,95 +129,182 @@ class Memory:
         return self.matrix
 
 
-# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #33ccf29d
-def _whole_first(name: str, on_itself: bool = False) -> Callable[..., Any]:
-    """A method that reaches for the memory of a tensor without calling an operator."""
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #56abf0fc
+def _writes(func: Any, kwargs: Kwargs) -> bool:
+    """Whether a call changes an argument, by PyTorch's conventions."""
+    if kwargs.get("inplace") or kwargs.get("out") is not None:
+        return True
+    schema = schema_of(func)
+    return bool(schema.is_mutable if schema else _WRITES.fullmatch(getattr(func, "__name__", "")))
 
-    def method(self: "Deferred", *args: Any, **kwargs: Any) -> Any:
-        self.fill_wrapper()
-        return getattr(Tensor, name)(self if on_itself else self.view_as(self), *args, **kwargs)
 
-    return method
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #89b0c5e6
+def _call_as_real(func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Call `func` on deferred tensors, through the handlers of the types that they stand for."""
+    kinds = [kind.stands_for if issubclass(kind, Deferred) else kind for kind in types]
+    kinds = [kind for kind in dict.fromkeys(kinds) if kind is not Tensor]
+    if not kinds:
+        with no_subclass_function():
+            return func(*args, **kwargs)
+    for kind in sorted(kinds, key=lambda kind: -len(kind.__mro__)):  # subclasses go first
+        result = kind.__torch_function__(func, tuple(kinds), args, kwargs)
+        if result is not NotImplemented:
+            break
+    return result
+
+
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #27992399
+def _call(func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
+    """Call a function of PyTorch's, some of whose arguments are deferred."""
+    if takes_deferred(func, None) and "out" not in kwargs:
+        return _call_as_real(func, types, args, kwargs)
+    ours = [each for each in tensor_leaves((args, kwargs)) if isinstance(each, Deferred)]
+    if all(each.is_traced() or takes_deferred(func, each.memory.formula) for each in ours):
+        return _call_as_real(func, types, args, kwargs)
+    with no_torch_function():
+        memory = {id(each.fill_wrapper().untyped_storage()) for each in ours}
+    if not _writes(func, kwargs) and saved_hooks_allowed():
+        real_args, real_kwargs = made_real((args, kwargs))
+        result = func(*real_args, **real_kwargs)
+        with no_torch_function():
+            made = filter(has_storage, tensors_in(result))
+            if not any(id(each.untyped_storage()) in memory for each in made):
+                return result
+    return _call_as_real(func, types, args, kwargs)
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #c458f834
 class Deferred(Tensor):
     """A tensor that reads `memory` with some layout."""
 
-    __slots__ = ("_ordinary", "memory")  # fastai copies an argument's `__dict__` to each result
+    # Not in `__dict__`, which fastai copies from an argument to each result.
+    __slots__ = ("_filled", "_ordinary", "memory")
     memory: Memory
+    _filled: bool  # it has a storage of its own, which `set_` or `data = ...` may replace
     _ordinary: Tensor | None
-    __torch_function__ = plain_torch_function
+    stands_for: ClassVar[type[Tensor]] = Tensor
 
-    @staticmethod
-    def __new__(cls: Any, memory: Memory, layout: Layout, device: torch.device) -> "Deferred":
-        self = make_wrapper(cls, layout, device)
-        self.memory, self._ordinary = memory, None
-        return self  # type: ignore[no-any-return]
+    @classmethod
+    def on(cls, memory: Memory, layout: Layout, device: torch.device) -> "Deferred":
+        """The one that reads `memory` with `layout`."""
+        hide_from_compiler(Deferred.__torch_function__.__code__)
+        self: Deferred = make_wrapper(cls, layout, device)
+        self.memory, self._ordinary, self._filled = memory, None, False
+        return self
 
     @classmethod
     def of(cls, formula: Formula, shape: Sequence[int]) -> "Deferred":
         """A contiguous tensor whose rows are those of `formula`."""
         strides = tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
-        return cls(Memory(formula), (formula.dtype, 0, tuple(shape), strides), formula.device)
-
-    @classmethod
-    def around(cls, tensor: Tensor) -> "Deferred":
-        """One whose memory is that of `tensor` from the start."""
-        (self := cls(Memory(tensor), layout_of(tensor), tensor.device))._ordinary = tensor
-        return self
+        return cls.on(Memory(formula), (formula.dtype, 0, tuple(shape), strides), formula.device)
 
     def ordinary(self, evaluate: Evaluate = in_pieces) -> Tensor:
         """An ordinary tensor on its memory, outside autograd's graph."""
-        if self._ordinary is None or layout_of(self._ordinary) != layout_of(self):
-            storage = self.memory.whole(evaluate).untyped_storage()
-            with _outside_inference():
-                self._ordinary = on_storage(storage, layout_of(self))
-        return self._ordinary
+        if self.is_traced():
+            return self.memory.whole()
+        with no_torch_function(), _outside_inference():
+            storage = (self if self._filled else self.memory.whole(evaluate)).untyped_storage()
+            known, layout = self._ordinary, layout_of(self)
+            if (
+                known is None
+                or layout_of(known) != layout
+                or known.untyped_storage() is not storage
+            ):
+                known = self._ordinary = on_storage(storage, layout)
+        return known
 
-    def fill_wrapper(self) -> None:
+    def fill_wrapper(self) -> "Deferred":
         """Make its memory its own storage too, for code that goes round the dispatcher."""
-        if type(ordinary := self.whole) is Tensor:
-            with unobserved(), _outside_inference(), below_autograd():
-                Tensor.data.__set__(self, ordinary)  # type: ignore[attr-defined]
+        if not (self._filled or self.is_traced()):
+            with no_torch_function():
+                if self.memory.formula is not None:
+                    self.memory.wanted = True
+                    self.detach()  # so it is the recorder, if there is one, that works it out
+                with unobserved(), _outside_inference(), below_autograd():
+                    self.data, self._filled = self.ordinary(), True
+        return self
+
+    def as_subclass(self, kind: Any) -> Any:
+        """fastai casts tensors to its own types. The result is deferred too, and stands for one."""
+        kind = getattr(kind, "stands_for", kind)
+        with no_torch_function():
+            view = aten.alias.default(self)
+        view.__class__ = _standing_for(kind) if isinstance(view, Deferred) else kind
+        vars(view).update(vars(self))
+        return view
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_compiling():
+            with no_subclass_function():
+                return func(*args, **(kwargs or {}))
+        return _call(func, types, args, kwargs or {})
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return run(func, args, kwargs or {})
 
-    # `torch.compile` asks for these. A compiled function runs as it would on the whole.
+    # `torch.compile` asks for the rest. A compiled function runs as it would on the whole.
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         self.fill_wrapper()
         return ["whole"], None
 
     @classmethod
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], *_: Any) -> "Deferred":
-        return cls.around(inner["whole"])
+        return cls.on(Memory(whole := inner["whole"]), layout_of(whole), whole.device)
+
+    def is_traced(self) -> bool:
+        """Whether it is the compiler's own, around a fake tensor."""
+        return self.memory.matrix is not None and type(self.memory.matrix) is not Tensor
 
     @property
     def whole(self) -> Tensor:
         """As `ordinary`, out of the compiler's sight."""
-        if self._ordinary is not None and self.memory.matrix is self._ordinary:
-            return self._ordinary
         with unobserved():
             return self.ordinary()
 
-    def _set_data(self, data: Tensor) -> None:
-        self._ordinary = data = made_ordinary(data.detach())
-        self.memory = Memory(data)
-        self.fill_wrapper()
 
-    data = property(Tensor.data.__get__, _set_data)  # type: ignore[attr-defined]
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #537ae76a
+@functools.cache
+def _standing_for(kind: type[Tensor]) -> type[Deferred]:
+    """The type of the deferred tensors that stand for a `kind` of tensor, and have its methods."""
 
-    def as_subclass(self, kind: Any) -> Any:
-        """fastai casts every tensor to its own types, which can't be deferred."""
-        return self if self.memory.formula else self.view_as(self).as_subclass(kind)
+    def missing(self: Deferred, name: str) -> Any:
+        if name not in Deferred.__slots__:
+            return getattr(kind, "__getattr__", object.__getattribute__)(self, name)
+        # fastai has cast an ordinary tensor to `type(logits)`.
+        self.memory, self._ordinary, self._filled = Memory(torch.empty(0)), None, True
+        return getattr(self, name)
 
-    numpy, tolist, __dlpack__ = map(_whole_first, ["numpy", "tolist", "__dlpack__"])
-    __deepcopy__, __reduce_ex__ = map(_whole_first, ["__deepcopy__", "__reduce_ex__"])
-    __repr__ = _whole_first("__repr__")  # type: ignore[assignment]
-    data_ptr = _whole_first("data_ptr", on_itself=True)
-    untyped_storage = _whole_first("untyped_storage", on_itself=True)
+    body = {"stands_for": kind, "__getattr__": missing, "__slots__": ()}
+    return Deferred if kind is Tensor else type(kind.__name__, (Deferred, kind), body)
+
+
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #89523bde
+def _mapped(change: Callable[[Deferred], Tensor], items: Any) -> Any:
+    if type(items) in (list, tuple):
+        return type(items)([_mapped(change, item) for item in items])
+    if type(items) is dict:
+        return {name: _mapped(change, item) for name, item in items.items()}
+    return change(items) if isinstance(items, Deferred) else items
+
+
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #db1c2cbd
+def made_real(items: Any) -> Any:
+    """`items`, with a real tensor for each deferred one."""
+    made: dict[int, Tensor] = {}  # attention, for one, asks whether its query is its key
+
+    def real(tensor: Deferred) -> Tensor:
+        if id(tensor) not in made:
+            with no_torch_function():
+                twin = tensor.fill_wrapper().detach()
+                twin = made[id(tensor)] = (
+                    with_history(twin, tensor) if tensor.requires_grad else twin
+                )
+            twin.__class__, twin.__dict__ = tensor.stands_for, tensor.__dict__
+        return made[id(tensor)]
+
+    return _mapped(real, items)
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #ca034bab
@@ -267,7 +364,7 @@ def _view(func: Any, args: Args, kwargs: Kwargs) -> Any:
     if any(view.dtype is not like.dtype for view in tensors_in(views)):
         raise NotByRowsError
     with nullcontext() if tensor.is_inference() else _outside_inference():
-        made = [Deferred(tensor.memory, layout_of(v), tensor.device) for v in tensors_in(views)]
+        made = [Deferred.on(tensor.memory, layout_of(v), tensor.device) for v in tensors_in(views)]
     return made[0] if isinstance(views, Tensor) else made
 
 
@@ -276,11 +373,11 @@ def defer(func: Any, args: Args, kwargs: Kwargs, widening: bool = False) -> Any:
     """Note a call, or run it by rows. Raise `NotByRowsError` if it needs its arguments whole."""
     operator, first, tensors = describe(func), args[0], tensors_in(args)
     waits = isinstance(first, Deferred) and first.memory.formula is not None
-    if operator.is_view and not operator.reshapes and waits:
+    if operator.is_view and not operator.reshapes and waits and not first.memory.wanted:
         return _view(func, args, kwargs)
     if operator.name.startswith("new_"):  # which reads only its type and its device
         return func(torch.empty(0, dtype=first.dtype, device=first.device), *args[1:], **kwargs)
-    if any(isinstance(t, Deferred) and t.memory.sealed for t in tensors):
+    if any(isinstance(t, Deferred) and (t.memory.sealed or t.memory.wanted) for t in tensors):
         raise NotByRowsError
     if func in _IN_PLACE and waits and first.is_contiguous():
         formula = apply_rule(_IN_PLACE[func], args, kwargs, formula_of, widening)
@@ -311,17 +408,20 @@ def defer(func: Any, args: Args, kwargs: Kwargs, widening: bool = False) -> Any:
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #b113455e
 def made_ordinary(items: Any, evaluate: Evaluate = in_pieces, lasting: bool = True) -> Any:
     """`items` with ordinary tensors. Unless they are `lasting`, a few rows stay a few rows."""
-    if isinstance(items, list | tuple):
-        return type(items)([made_ordinary(item, evaluate, lasting) for item in items])
-    if isinstance(items, dict):
-        return {name: made_ordinary(item, evaluate, lasting) for name, item in items.items()}
-    if not isinstance(items, Deferred):
-        return items
-    formula = items.memory.formula
-    few = formula and not lasting and 4 * items.nbytes <= formula.nbytes and items.is_contiguous()
-    if few and formula and items.shape[-1:] == (formula.width,) and row_numbers(items) is not None:
-        return evaluate(formula_of(items)).view(items.shape)
-    return items.ordinary(evaluate)
+
+    def ordinary(tensor: Deferred) -> Tensor:
+        formula = None if lasting else tensor.memory.formula
+        few = formula and 4 * tensor.nbytes <= formula.nbytes and tensor.is_contiguous()
+        if (
+            few
+            and formula
+            and tensor.shape[-1:] == (formula.width,)
+            and row_numbers(tensor) is not None
+        ):
+            return evaluate(formula_of(tensor)).view(tensor.shape)
+        return tensor.ordinary(evaluate)
+
+    return _mapped(ordinary, items)
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #4e62ebb3
@@ -331,8 +431,10 @@ def run_whole(
     """Have `call` run `func` on ordinary tensors."""
     operator = describe(func)
     if operator.reshapes and isinstance(args[0], Deferred):  # so it is the wrapper that changes
-        args[0].ordinary(evaluate)
-        args[0].fill_wrapper()
+        made_ordinary(args, evaluate)
+        for tensor in tensors_in(args):
+            if isinstance(tensor, Deferred):
+                tensor.fill_wrapper()
         with unobserved():
             return func(*args, **kwargs)
     return call(*made_ordinary((args, kwargs), evaluate, bool(operator.writes or operator.is_view)))
@@ -430,4 +532,4 @@ class Outline:
         """The deferred tensor again."""
         each = iter(contents)
         formula = self.formula.mapped(lambda source: replace(source, content=next(each)))
-        return Deferred(Memory(formula), self.layout, formula.device)
+        return Deferred.on(Memory(formula), self.layout, formula.device)

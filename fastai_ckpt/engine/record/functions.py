@@ -29,7 +29,7 @@ from ..fingerprints import differ, fingerprint
 from ..layouts import layout_of, on_storage
 from ..operators.facts import Args, Operator, foreign_operator
 from ..operators.replayable import COMMUNICATING, CUSTOM, barred
-from ..pieces.deferred import made_ordinary
+from ..pieces.deferred import made_real
 from ..replay.rebuild import rebuild
 from ..stores import RECOMPUTED
 from ..values import Op, Value, View
@@ -288,7 +288,7 @@ class Functions:
         def recorded(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
                 return forward(*args, **kwargs)
-            args = made_ordinary(args)  # its kernels may read their memory
+            args = made_real(args)  # its kernels may read their memory
             if kwargs or not args or outside_custom_function() or is_unobserved():
                 return forward(*args, **kwargs)
             try:

@@ -254,7 +254,8 @@ class Recorder(Observer):
                 if operator.detaches and is_weight(args[0]):
                     return operator.func(*args, **kwargs)
             self._tape.catch_up()
-            if Deferred in types if types else self._deferrer.begins(operator, args):
+            deferred = any(issubclass(kind, Deferred) for kind in types)
+            if deferred if types else self._deferrer.begins(operator, args):
                 return self._deferrer.run(func, args, kwargs)
             return self.observe(operator, args, kwargs)
 
