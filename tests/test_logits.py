@@ -64,6 +64,8 @@ LOSSES = {
     "z-loss": lambda x, y: entropy(x, y) + x.logsumexp(-1).square().mean(),
     "distilled": lambda x, y: F.kl_div(x.log_softmax(-1), torch.rand_like(x), reduction="sum"),
     "transposed": lambda x, y: F.cross_entropy(x.transpose(1, 2), y),
+    "binary": lambda x, y: F.binary_cross_entropy_with_logits(x, torch.rand_like(x)),
+    "product": lambda x, y: x[..., :4].prod(-1).mean(),
     "fastai": lambda x, y: CrossEntropyLossFlat()(x, TensorBase(y)),
     "fastai's smoothing": lambda x, y: LabelSmoothingCrossEntropyFlat()(x, TensorBase(y)),
 }
@@ -427,6 +429,38 @@ def test_logits_that_training_needs_whole_are_not_deferred_again():
     x, make = torch.randn(2, 160, 8), lambda: with_head(padded, ["scale"], 4001)
     model = planned(budget="low")(make())
     assert [step_peak(model, x) for _ in range(3)][-1] <= 1.01 * step_peak(make(), x)
+
+
+@pytest.mark.parametrize("budget", ["23MB", "low"])
+@pytest.mark.parametrize("logged", [{0}, {3}, {0, 4}], ids=str)
+def test_a_step_that_logs_its_logits_costs_the_others_nothing(budget, logged):
+    def loss(logits, target):
+        if number in logged:
+            logits.max().item()
+        return entropy(logits, target)
+
+    x, model = torch.randn(1, 400, 8), planned(budget=budget)(with_head(loss, ["scale"], 8001))
+    for number in range(7):
+        with contextlib.suppress(BudgetError) if number in logged else contextlib.nullcontext():
+            peak = peak_bytes(lambda: model(x).backward())
+        assert number in logged or peak < 1.5 * 400 * 8001 * 4, number
+
+
+def test_a_kept_gradient_outlasts_its_targets():
+    def gradient(wrap):
+        def loss(logits, target):
+            logits.retain_grad()
+            kept.extend([logits, target])
+            return entropy(logits, target)
+
+        seed()
+        kept = []
+        wrap(with_head(loss, ["scale"]))(torch.randn(2, 40, 8)).backward()
+        kept[1].zero_()
+        return [kept[0].grad]
+
+    with all_in_pieces():
+        assert_identical(gradient(planned(budget="min")), gradient(lambda model: model))
 
 
 @pytest.mark.parametrize(

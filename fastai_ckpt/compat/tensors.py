@@ -4,6 +4,7 @@
 
 # %% auto #0
 __all__ = [
+    "Wrapper",
     "alias",
     "base_of",
     "bytes_of",
@@ -30,6 +31,7 @@ __all__ = [
 import dataclasses
 import functools
 import sys
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -109,6 +111,21 @@ def version(tensor: Tensor) -> int:
         return 0
 
 
+# %% ../../nbs/source/02_compat/02_tensors.ipynb #7d1353c6
+class Wrapper(Tensor):
+    """The base of a subclass with a `__torch_function__`, which PyTorch fails to call for these."""
+
+    __slots__ = ()
+
+    def _view_func(self, *args: Any) -> Any:
+        with no_torch_function():
+            return super()._view_func(*args)  # type: ignore[misc]
+
+    def _view_func_unsafe(self, *args: Any) -> Any:
+        with no_torch_function():
+            return super()._view_func_unsafe(*args)  # type: ignore[misc]
+
+
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #839c6960
 def make_wrapper(kind: type, layout: tuple[Any, ...], device: torch.device) -> Any:
     """A tensor of a subclass that has a dtype, an offset, a size and strides, but no memory."""
@@ -128,7 +145,11 @@ def with_history(data: Tensor, tensor: Tensor) -> Tensor:
     hooks = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: data)
     with unobserved(), torch.inference_mode(False), torch.enable_grad(), hooks:
         nothing = data.new_empty([0] + [1] * data.dim()).requires_grad_()
-        return (tensor * nothing).grad_fn._saved_self  # type: ignore[union-attr,no-any-return]
+        node: Any = (tensor * nothing).grad_fn
+        twin: Tensor = node._saved_self
+    if twin.is_leaf:  # it refers only weakly to the node that adds up the gradient of `tensor`
+        weakref.finalize(twin, id, node.next_functions[0][0])
+    return twin
 
 
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #18b5189b

@@ -46,6 +46,7 @@ from fastai_ckpt.compat.dispatch import (
     unobserved,
 )
 from fastai_ckpt.compat.tensors import (
+    Wrapper,
     alias,
     base_of,
     has_storage,
@@ -156,7 +157,7 @@ def _call_as_real(func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #27992399
 def _call(func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     """Call a function of PyTorch's, some of whose arguments are deferred."""
-    if takes_deferred(func, None) and "out" not in kwargs:
+    if takes_deferred(func, None):
         return _call_as_real(func, types, args, kwargs)
     ours = [each for each in tensor_leaves((args, kwargs)) if isinstance(each, Deferred)]
     if all(each.is_traced() or takes_deferred(func, each.memory.formula) for each in ours):
@@ -166,7 +167,7 @@ def _call(func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     if not _writes(func, kwargs) and saved_hooks_allowed():
         real_args, real_kwargs = made_real((args, kwargs))
         result = func(*real_args, **real_kwargs)
-        with no_torch_function():
+        with no_torch_function():  # a view has cost nothing, and is made again below
             made = filter(has_storage, tensors_in(result))
             if not any(id(each.untyped_storage()) in memory for each in made):
                 return result
@@ -174,7 +175,7 @@ def _call(func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #c458f834
-class Deferred(Tensor):
+class Deferred(Wrapper):
     """A tensor that reads `memory` with some layout."""
 
     # Not in `__dict__`, which fastai copies from an argument to each result.
@@ -220,9 +221,17 @@ class Deferred(Tensor):
                 if self.memory.formula is not None:
                     self.memory.wanted = True
                     self.detach()  # so it is the recorder, if there is one, that works it out
-                with unobserved(), _outside_inference(), below_autograd():
-                    self.data, self._filled = self.ordinary(), True
+                self._take(self.ordinary())
         return self
+
+    def follow_resize(self) -> None:
+        """A kernel has written to its `ordinary` tensor, and may have resized that."""
+        if self._ordinary is not None and self._ordinary.shape != self.shape:
+            self._take(self._ordinary)
+
+    def _take(self, data: Tensor) -> None:
+        with unobserved(), _outside_inference(), below_autograd():
+            self.data, self._filled = data, True
 
     def as_subclass(self, kind: Any) -> Any:
         """fastai casts tensors to its own types. The result is deferred too, and stands for one."""
@@ -341,7 +350,9 @@ def _hook(node: Any, hook: Callable[[Gradients], Gradients]) -> None:
 def _defer_column(gradients: Gradients) -> Gradients:
     (gradient, *rest), is_column = gradients, False
     if type(gradient) is Tensor and not gradient.requires_grad:
-        is_column = has_storage(gradient) and gradient.stride(-1) == 0 and gradient.numel() > 0
+        is_column = (
+            has_storage(gradient) and gradient.stride()[-1:] == (0,) and gradient.numel() > 0
+        )
     if gradient is None or not is_column:
         return gradients
     return Deferred.of(formula_of(gradient), gradient.shape), *rest
@@ -437,7 +448,13 @@ def run_whole(
                 tensor.fill_wrapper()
         with unobserved():
             return func(*args, **kwargs)
-    return call(*made_ordinary((args, kwargs), evaluate, bool(operator.writes or operator.is_view)))
+    result = call(
+        *made_ordinary((args, kwargs), evaluate, bool(operator.writes or operator.is_view))
+    )
+    for tensor in tensors_in([args[0], *kwargs.values()]) if operator.writes else ():
+        if isinstance(tensor, Deferred):
+            tensor.follow_resize()
+    return result
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #4fe21d90

@@ -167,9 +167,10 @@ def _nll_gradient(args: Args) -> Call:
         like = total.new_empty((), dtype=dtype).expand(len(own), width)
         return aten.nll_loss_backward(gradient, like, own[:, 0], weight, reduction, ignored, total)  # type: ignore[no-any-return]
 
-    shared = [None if each is None else Source.of(each, shared=True) for each in (weight, total)]
+    # A gradient that the user keeps may outlast the batch, so it gets copies of these.
+    shared = [None if weight is None else _copied(weight), Source.of(total, shared=True)]
     own = Source.of(gradient[:, None]) if gradient.dim() else Source.of(gradient, shared=True)
-    return call_of(rows, [own, Source.of(target[:, None]), *shared])
+    return call_of(rows, [own, Source.of(target[:, None].clone()), *shared])
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/03_row_rules.ipynb #15fb55c8
