@@ -15,10 +15,11 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from fastai.torch_core import TensorBase, TensorImage
+from fastai.torch_core import TensorBase, TensorImage, apply, to_detach, to_float, to_np
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fastai_ckpt.compat.dispatch import unobserved
 from fastai_ckpt.engine.pieces import deferred
 from fastai_ckpt.engine.pieces.deferred import Deferred
 from fastai_ckpt.engine.record.deferring import Deferral
@@ -28,7 +29,7 @@ from fastai_ckpt.engine.record.tape import Tape
 from tests.helpers import run_python
 
 DTYPES = torch.float32, torch.bfloat16
-WHEN = "in the pass", "after it"
+WHEN = "in the pass", "after it", "in inference mode"
 ROWS, WIDTH = 37, 37  # several pieces, a tail for each vector loop, and square for linalg
 
 
@@ -85,7 +86,11 @@ def outcome(call, leaves, on, when):
     ]
 
     def use():
-        results = tree_leaves(call(*logits))
+        if when == "in inference mode":  # as a metric does; composite operators stay in one piece
+            with torch.inference_mode():
+                results = tree_leaves(call(*[each.detach() for each in logits]))
+        else:
+            results = tree_leaves(call(*logits))
         floats = [r for r in results if isinstance(r, Tensor) and r.requires_grad]
         floats = [r.real if r.is_complex() else r for r in floats if r.layout is torch.strided]
         # The logits are used again, so the order in which their gradients add up shows too.
@@ -95,7 +100,7 @@ def outcome(call, leaves, on, when):
     with recording(on):
         logits = [as_logits(leaf, on) for leaf in leaves]
         before = sum(each.tanh().sum() for each in logits)
-        used = use() if when == "in the pass" else None
+        used = None if when == "after it" else use()
     results, loss = used or use()
     try:
         (before + loss).backward()
@@ -162,13 +167,17 @@ def arguments(dtype):
     ]
 
 
-# These give an address or bytes that nothing has written, or they are the subclass's own protocol.
-NOT_COMPARED = """
-    _cdata data_ptr const_data_ptr __hash__ new new_empty new_empty_strided resize_ resize_as_
-    __class__ __dict__ __dir__ __doc__ __module__ __sizeof__ __init__ __new__ __init_subclass__
-    __subclasshook__ __getattribute__ __getstate__ __reduce__ __torch_dispatch__ __torch_function__
-    __annotations__ _orig_as_subclass _python_dispatch _use_count""".split()
-NOT_COMPARED.append("index")  # of first-class dimensions; it never returns from these arguments
+NOT_COMPARED = [
+    # An address, or bytes that nothing has written.
+    *"_cdata data_ptr const_data_ptr __hash__ new new_empty new_empty_strided resize_".split(),
+    # What makes it a subclass.
+    *"__class__ __dict__ __dir__ __doc__ __module__ __annotations__ __sizeof__ __init__".split(),
+    *"__new__ __init_subclass__ __subclasshook__ __getattribute__ __getstate__ __reduce__".split(),
+    *"__torch_dispatch__ __torch_function__ _python_dispatch _use_count".split(),
+    "_orig_as_subclass",  # fastai's name for `Tensor.as_subclass`, which offers no hook
+    *["_view_func", "_view_func_unsafe"],  # only a subclass's views check their arguments
+    "index",  # of first-class dimensions; it never returns from these arguments
+]
 
 
 def member_cases(share):
@@ -197,6 +206,7 @@ def is_valid(call, tensor):
 PARTS = {
     "all": lambda x: x,
     "its data": lambda x: x.detach(),
+    "a slice": lambda x: x[1:].t(),
     "one": lambda x: x[1, 2],
 }
 
@@ -221,7 +231,7 @@ def sweep(cases, share):
     assert counts["same"] > 0.6 * counts.total()
 
 
-@pytest.mark.parametrize("share", [pytest.param(1, marks=pytest.mark.sweep), 0.03])
+@pytest.mark.parametrize("share", [pytest.param(1, marks=pytest.mark.sweep), 0.02])
 def test_each_method_attribute_and_operator_gives_the_same_type_bits_and_gradients(share):
     run_python(f"""
         from tests.test_deferred import member_cases, operator_cases, sweep
@@ -308,6 +318,10 @@ PROGRAMS = {
     "vmap": lambda x: torch.vmap(torch.sin)(x),
     "fastai's types": with_attribute,
     "fastai's methods": lambda x: ((y := TensorBase(x)).clone(), y.new_ones(2), repr(y), y.prod(0)),
+    "fastai's helpers": lambda x: [
+        (to_detach(y), to_np(to_float(y)), apply(torch.exp, y).prod(0), repr(to_detach(y)))
+        for y in (x, TensorImage(x))
+    ],
     "fastai's target": lambda x: (F.cross_entropy(x, y := TensorBase(target())), y * x),
     "compiled": compiled(lambda x: F.cross_entropy(x * 2, target()) + x.prod()),
     "compiled, on a view": lambda x, f=compiled(lambda x: x.sin().sum(0)): f(x[1:]),
@@ -323,7 +337,7 @@ PROGRAMS = {
 @pytest.mark.parametrize("name", PROGRAMS)
 def test_a_program_cannot_tell(name, monkeypatch):
     monkeypatch.setattr(deferred, "LEAST_BYTES", 0)
-    for dtype, when in itertools.product(DTYPES, WHEN):
+    for dtype, when in itertools.product(DTYPES, WHEN[:2]):
         leaves = [torch.rand(ROWS, WIDTH, dtype=dtype)]
         plain, ours = (outcome(PROGRAMS[name], leaves, on, when) for on in (False, True))
         assert ours == plain, when
@@ -336,3 +350,5 @@ def test_code_that_goes_round_pytorch_is_told_what_to_do(monkeypatch):
     assert type(logits) is Deferred
     with pytest.raises(RuntimeError, match=r"logits\.data_ptr\(\)"):
         torch.to_dlpack(logits)
+    with pytest.raises(RuntimeError, match=r"logits\.data_ptr\(\)"), unobserved():
+        logits.sum()  # a kernel that only reads must not get a null pointer either

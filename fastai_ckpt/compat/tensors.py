@@ -4,7 +4,6 @@
 
 # %% auto #0
 __all__ = [
-    "Wrapper",
     "alias",
     "base_of",
     "bytes_of",
@@ -109,21 +108,6 @@ def version(tensor: Tensor) -> int:
         return tensor._version
     except RuntimeError:  # an inference tensor has no counter
         return 0
-
-
-# %% ../../nbs/source/02_compat/02_tensors.ipynb #7d1353c6
-class Wrapper(Tensor):
-    """The base of a subclass with a `__torch_function__`, which PyTorch fails to call for these."""
-
-    __slots__ = ()
-
-    def _view_func(self, *args: Any) -> Any:
-        with no_torch_function():
-            return super()._view_func(*args)  # type: ignore[misc]
-
-    def _view_func_unsafe(self, *args: Any) -> Any:
-        with no_torch_function():
-            return super()._view_func_unsafe(*args)  # type: ignore[misc]
 
 
 # %% ../../nbs/source/02_compat/02_tensors.ipynb #839c6960

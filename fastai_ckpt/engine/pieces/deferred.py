@@ -46,7 +46,6 @@ from fastai_ckpt.compat.dispatch import (
     unobserved,
 )
 from fastai_ckpt.compat.tensors import (
-    Wrapper,
     alias,
     base_of,
     has_storage,
@@ -73,6 +72,7 @@ HOOK = "fastai_ckpt's hook"  # in a node's metadata, so that a rehearsal can cal
 Evaluate = Callable[[Formula], Tensor]
 Gradients = tuple[Tensor | None, ...]
 _WRITES = re.compile(r".*[^_]_|__(set|setitem|setstate|delete|i(?!n|ter)[a-z]+)__")
+_NO_ROWS = torch.empty(0, device="meta")
 _IN_PLACE = {
     aten.div_.Tensor: aten.div.Tensor,
     aten.mul_.Tensor: aten.mul.Tensor,
@@ -175,7 +175,7 @@ def _call(func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #c458f834
-class Deferred(Wrapper):
+class Deferred(Tensor):
     """A tensor that reads `memory` with some layout."""
 
     # Not in `__dict__`, which fastai copies from an argument to each result.
@@ -242,6 +242,13 @@ class Deferred(Wrapper):
         vars(view).update(vars(self))
         return view
 
+    def __getattr__(self, name: str) -> Any:
+        if name not in Deferred.__slots__:
+            return getattr(self.stands_for, "__getattr__", object.__getattribute__)(self, name)
+        # Someone has cast an ordinary tensor to `type(logits)`, as fastai's `retain_type` does.
+        self.memory, self._ordinary, self._filled = Memory(_NO_ROWS), None, True
+        return getattr(self, name)
+
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_compiling():
@@ -277,15 +284,7 @@ class Deferred(Wrapper):
 @functools.cache
 def _standing_for(kind: type[Tensor]) -> type[Deferred]:
     """The type of the deferred tensors that stand for a `kind` of tensor, and have its methods."""
-
-    def missing(self: Deferred, name: str) -> Any:
-        if name not in Deferred.__slots__:
-            return getattr(kind, "__getattr__", object.__getattribute__)(self, name)
-        # fastai has cast an ordinary tensor to `type(logits)`.
-        self.memory, self._ordinary, self._filled = Memory(torch.empty(0)), None, True
-        return getattr(self, name)
-
-    body = {"stands_for": kind, "__getattr__": missing, "__slots__": ()}
+    body = {"stands_for": kind, "__slots__": ()}
     return Deferred if kind is Tensor else type(kind.__name__, (Deferred, kind), body)
 
 
@@ -371,8 +370,12 @@ def _view(func: Any, args: Args, kwargs: Kwargs) -> Any:
     tensor, formula = args[0], args[0].memory.formula
     like = torch.empty(formula.count * formula.width, dtype=formula.dtype, device="meta")
     like = like.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
+    if describe(func).name in ("to", "pin_memory"):  # the meta device can't tell if they copy
+        raise NotByRowsError
     views = func(like, *args[1:], **kwargs)
-    if any(view.dtype is not like.dtype for view in tensors_in(views)):
+    # In inference mode `reshape` arrives here as one operator, and it may copy.
+    kept = {(view.dtype, id(view.untyped_storage())) for view in tensors_in(views)}
+    if kept - {(like.dtype, id(like.untyped_storage()))}:
         raise NotByRowsError
     with nullcontext() if tensor.is_inference() else _outside_inference():
         made = [Deferred.on(tensor.memory, layout_of(v), tensor.device) for v in tensors_in(views)]
