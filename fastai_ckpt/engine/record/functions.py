@@ -328,7 +328,7 @@ class Functions:
         def recorded(*args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
                 return forward(*args, **kwargs)
-            args = made_ordinary(args)  # its kernels may read their memory
+            args = made_real(args)  # its kernels may read their memory
             if kwargs or not args or outside_custom_function() or is_unobserved():
                 return forward(*args, **kwargs)
             try:
