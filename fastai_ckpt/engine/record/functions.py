@@ -40,7 +40,7 @@ from ..layouts import layout_of, on_storage
 from ..operators.facts import Args, Operator, foreign_operator
 from ..operators.randomness import RandomState, with_generator
 from ..operators.undefined import with_zeroed_memory
-from ..pieces.deferred import made_ordinary
+from ..pieces.deferred import made_real
 from ..replay.rebuild import rebuild
 from ..stores import RECOMPUTED
 from ..values import Op, Value, View
