@@ -145,7 +145,7 @@ def operator_cases(share):
 
             def call(*logits, given=given, leaves=leaves, op=op):
                 swaps = dict(zip(map(id, leaves), logits, strict=True))
-                swap = lambda t: swaps[id(t)] if id(t) in swaps else t.clone()  # noqa: E731
+                swap = lambda x: swaps[id(x)] if id(x) in swaps else x.clone()  # noqa: E731
                 first, args, kwargs = tree_map_only(Tensor, swap, given)
                 return op(first, *args, **kwargs)
 
@@ -167,13 +167,14 @@ def arguments(dtype):
     ]
 
 
+# An address, or bytes that nothing has written.
+UNDEFINED = "_cdata data_ptr const_data_ptr __hash__ new new_empty new_empty_strided resize_"
+SUBCLASS = """
+    __class__ __dict__ __dir__ __doc__ __module__ __annotations__ __sizeof__ __init__ __new__
+    __init_subclass__ __subclasshook__ __getattribute__ __getstate__ __reduce__ __torch_dispatch__
+    __torch_function__ _python_dispatch _use_count"""
 NOT_COMPARED = [
-    # An address, or bytes that nothing has written.
-    *"_cdata data_ptr const_data_ptr __hash__ new new_empty new_empty_strided resize_".split(),
-    # What makes it a subclass.
-    *"__class__ __dict__ __dir__ __doc__ __module__ __annotations__ __sizeof__ __init__".split(),
-    *"__new__ __init_subclass__ __subclasshook__ __getattribute__ __getstate__ __reduce__".split(),
-    *"__torch_dispatch__ __torch_function__ _python_dispatch _use_count".split(),
+    *f"{UNDEFINED} {SUBCLASS}".split(),
     "_orig_as_subclass",  # fastai's name for `Tensor.as_subclass`, which offers no hook
     *["_view_func", "_view_func_unsafe"],  # only a subclass's views check their arguments
     "index",  # of first-class dimensions; it never returns from these arguments
@@ -324,7 +325,7 @@ PROGRAMS = {
     ],
     "fastai's target": lambda x: (F.cross_entropy(x, y := TensorBase(target())), y * x),
     "compiled": compiled(lambda x: F.cross_entropy(x * 2, target()) + x.prod()),
-    "compiled, on a view": lambda x, f=compiled(lambda x: x.sin().sum(0)): f(x[1:]),
+    "compiled, on a view": lambda x: compiled(torch.sin)(x[1:]),
     "compiled, eager": compiled(lambda x: x.softmax(0).prod(1), "eager"),
     "compiled, with a break": torch.compile(
         lambda x: x.sin() * x.detach().float().numpy().max().item() * x.tolist()[0][0],

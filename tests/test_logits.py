@@ -342,6 +342,17 @@ def test_a_compiled_loss_gets_the_whole_logits():
     assert_trains_alike(make, planned(budget="low"), step, replays=False)
 
 
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_traced_loss_is_identical():
+    def make():
+        traced = torch.jit.trace(lambda x: x[..., :4].prod(-1).mean(), torch.ones(2, 2, 9))
+        return with_head(lambda x, _: traced(x), ["scale"])
+
+    with all_in_pieces():
+        step = lambda model: model(torch.randn(2, 40, 8))  # noqa: E731
+        assert_trains_alike(make, planned(budget="min"), step, replays=False)
+
+
 def edit_after_adding(module, logits, target):
     loss = entropy(logits + module.prior, target)
     module.prior.data.mul_(0.9)

@@ -62,8 +62,8 @@ def roots_of(outputs: object) -> list[Tensor]:
 def _recorder_for(scheduler: Scheduler, tape: Tape, first: bool) -> Recorder:
     keep_all = "" if scheduler.strategy.drops else "the strategy keeps everything"
     deferral = scheduler.deferral
-    if deferral.first_stage < scheduler.first_stage:
-        deferral = replace(deferral, first_stage=scheduler.first_stage)
+    if deferral.first_stage < scheduler.stage.first:
+        deferral = replace(deferral, first_stage=scheduler.stage.first)
     return Recorder(tape, keep_all, first, deferral, scheduler.writes)
 
 

@@ -11,6 +11,7 @@ __all__ = [
     "Gradients",
     "Memory",
     "Outline",
+    "any_deferred",
     "before_sum",
     "defer",
     "formula_of",
@@ -56,14 +57,20 @@ from fastai_ckpt.compat.tensors import (
     tensors_sharing,
     with_history,
 )
+from fastai_ckpt.engine.pieces.row_rules import (
+    ROW_WISE_NODES,
+    NotByRowsError,
+    apply_rule,
+    takes_deferred,
+)
 
 from ...backends.instruments import counting
 from ...backends.registry import is_plain
 from ...compat.autograd import saved_hooks_allowed
 from ...compat.observer import hide_from_compiler
+from ...compat.transforms import in_transform
 from ..layouts import Layout, layout_of, on_storage
 from ..operators.facts import Args, Kwargs, aten, describe
-from .row_rules import NotByRowsError, apply_rule, takes_deferred
 from .rows import Content, Formula, Source, Take, in_pieces, row_numbers
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #f8c88168
@@ -111,6 +118,10 @@ class Memory:
         self.on_whole: Callable[[Formula], None] | None = None
         if self.formula is not None:
             self.unsettled[id(self)] = self
+
+    def is_traced(self) -> bool:
+        """Whether it is the compiler's own, and holds a fake tensor."""
+        return self.matrix is not None and type(self.matrix) is not Tensor
 
     def contents(self) -> list[Content]:
         """What its formula reads, in order."""
@@ -160,16 +171,17 @@ def _call(func: Any, types: Any, args: Args, kwargs: Kwargs) -> Any:
     if takes_deferred(func, None):
         return _call_as_real(func, types, args, kwargs)
     ours = [each for each in tensor_leaves((args, kwargs)) if isinstance(each, Deferred)]
-    if all(each.is_traced() or takes_deferred(func, each.memory.formula) for each in ours):
+    memories = [each.memory for each in ours]
+    if all(each.is_traced() or takes_deferred(func, each.formula) for each in memories):
         return _call_as_real(func, types, args, kwargs)
     with no_torch_function():
-        memory = {id(each.fill_wrapper().untyped_storage()) for each in ours}
-    if not _writes(func, kwargs) and saved_hooks_allowed():
+        storages = {id(each.fill_wrapper().untyped_storage()) for each in ours}
+    if not _writes(func, kwargs) and saved_hooks_allowed() and not in_transform():
         real_args, real_kwargs = made_real((args, kwargs))
         result = func(*real_args, **real_kwargs)
         with no_torch_function():  # a view has cost nothing, and is made again below
             made = filter(has_storage, tensors_in(result))
-            if not any(id(each.untyped_storage()) in memory for each in made):
+            if not any(id(each.untyped_storage()) in storages for each in made):
                 return result
     return _call_as_real(func, types, args, kwargs)
 
@@ -201,22 +213,19 @@ class Deferred(Tensor):
 
     def ordinary(self, evaluate: Evaluate = in_pieces) -> Tensor:
         """An ordinary tensor on its memory, outside autograd's graph."""
-        if self.is_traced():
+        if self.memory.is_traced():
             return self.memory.whole()
         with no_torch_function(), _outside_inference():
             storage = (self if self._filled else self.memory.whole(evaluate)).untyped_storage()
             known, layout = self._ordinary, layout_of(self)
-            if (
-                known is None
-                or layout_of(known) != layout
-                or known.untyped_storage() is not storage
-            ):
+            same = known is not None and known.untyped_storage() is storage
+            if known is None or not same or layout_of(known) != layout:
                 known = self._ordinary = on_storage(storage, layout)
         return known
 
     def fill_wrapper(self) -> "Deferred":
         """Make its memory its own storage too, for code that goes round the dispatcher."""
-        if not (self._filled or self.is_traced()):
+        if not (self._filled or self.memory.is_traced()):
             with no_torch_function():
                 if self.memory.formula is not None:
                     self.memory.wanted = True
@@ -269,10 +278,6 @@ class Deferred(Tensor):
     def __tensor_unflatten__(cls, inner: dict[str, Tensor], *_: Any) -> "Deferred":
         return cls.on(Memory(whole := inner["whole"]), layout_of(whole), whole.device)
 
-    def is_traced(self) -> bool:
-        """Whether it is the compiler's own, around a fake tensor."""
-        return self.memory.matrix is not None and type(self.memory.matrix) is not Tensor
-
     @property
     def whole(self) -> Tensor:
         """As `ordinary`, out of the compiler's sight."""
@@ -297,22 +302,10 @@ def _mapped(change: Callable[[Deferred], Tensor], items: Any) -> Any:
     return change(items) if isinstance(items, Deferred) else items
 
 
-# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #db1c2cbd
-def made_real(items: Any) -> Any:
-    """`items`, with a real tensor for each deferred one."""
-    made: dict[int, Tensor] = {}  # attention, for one, asks whether its query is its key
-
-    def real(tensor: Deferred) -> Tensor:
-        if id(tensor) not in made:
-            with no_torch_function():
-                twin = tensor.fill_wrapper().detach()
-                twin = made[id(tensor)] = (
-                    with_history(twin, tensor) if tensor.requires_grad else twin
-                )
-            twin.__class__, twin.__dict__ = tensor.stands_for, tensor.__dict__
-        return made[id(tensor)]
-
-    return _mapped(real, items)
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #de7e98cb
+def any_deferred(types: Sequence[type]) -> bool:
+    """Whether a call with arguments of these `types` has a deferred one."""
+    return any(issubclass(kind, Deferred) for kind in types)
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #ca034bab
@@ -470,6 +463,24 @@ def run(func: Any, args: Args, kwargs: Kwargs) -> Any:
         return run_whole(lambda args, kwargs: func(*args, **kwargs), func, args, kwargs, in_pieces)
 
 
+# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #db1c2cbd
+def made_real(items: Any) -> Any:
+    """`items`, with a real tensor for each deferred one."""
+    made: dict[int, Tensor] = {}  # attention, for one, asks whether its query is its key
+
+    def real(tensor: Deferred) -> Tensor:
+        if id(tensor) not in made:
+            with no_torch_function():
+                twin = tensor.fill_wrapper().detach()
+                twin = made[id(tensor)] = (
+                    with_history(twin, tensor) if tensor.requires_grad else twin
+                )
+            twin.__class__, twin.__dict__ = tensor.stands_for, tensor.__dict__
+        return made[id(tensor)]
+
+    return _mapped(real, items)
+
+
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #a09e9c36
 def with_deferred_zeros(func: Any, args: Args, kwargs: Kwargs) -> Any:
     """Run an operator of `gather`'s backward pass, which scatters into zeros."""
@@ -553,3 +564,9 @@ class Outline:
         each = iter(contents)
         formula = self.formula.mapped(lambda source: replace(source, content=next(each)))
         return Deferred.on(Memory(formula), self.layout, formula.device)
+
+    def saved_for(self, node: Any, contents: Sequence[Content]) -> Tensor:
+        """What `node` gets back: the whole, unless its formula is known to take a subclass."""
+        tensor = self.filled(contents)
+        listed = node is None or node.name().startswith(ROW_WISE_NODES)  # a rehearsal has no node
+        return tensor if listed or not self.formula.exact else tensor.whole

@@ -29,7 +29,7 @@ from ..operators.facts import Args, Kwargs, Operator, describe
 from ..operators.fallbacks import EngineChoice
 from ..operators.randomness import RandomState
 from ..operators.replayable import COMPILED, barred
-from ..pieces.deferred import Deferred
+from ..pieces.deferred import any_deferred
 from ..replay.saves import unpack
 from ..values import Op
 from .checks import DISTURBED, Checks, drew_alone, make_way_after, run_once
@@ -254,8 +254,7 @@ class Recorder(Observer):
                 if operator.detaches and is_weight(args[0]):
                     return operator.func(*args, **kwargs)
             self._tape.catch_up()
-            deferred = any(issubclass(kind, Deferred) for kind in types)
-            if deferred if types else self._deferrer.begins(operator, args):
+            if any_deferred(types) if types else self._deferrer.begins(operator, args):
                 return self._deferrer.run(func, args, kwargs)
             return self.observe(operator, args, kwargs)
 

@@ -163,7 +163,7 @@ def unpack(save: Save) -> Tensor:
         # The gradient of `gather` starts as zeros, which no deferred tensor is asked for.
         if (node := running_node()) is not None and node.name() == "GatherBackward0":
             substitute_here({sequence_nr(node): with_deferred_zeros})
-        return save.outline.filled(list(map(_content_of, save.parts)))
+        return save.outline.saved_for(node, list(map(_content_of, save.parts)))
     if save.stand_in is not None:
         return save.stand_in(save)
     if (backward := save.backward).expected:
