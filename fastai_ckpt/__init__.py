@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from .integrations.fastai.architectures import layer_config
     from .integrations.fastai.vision import cnn_learner, create_body, unet_learner, vision_learner
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "BudgetError",

@@ -17,6 +17,7 @@ from .checkpointer.holdings import CheckpointStats, Holdings
 from .checkpointer.ranks import ranks
 from .checkpointer.step import TrainingStep, this_thread
 from .compat.autograd import next_sequence_nr
+from .engine.fingerprints import read_verdicts
 from .engine.record.recording import Recording
 from .engine.record.tape import Tape
 from .errors import CheckpointError
@@ -85,6 +86,8 @@ class _Attachment:
             raise
         if isinstance(error, CheckpointError):
             ranks.tell_of(error)
+        if kind is None:
+            read_verdicts()
         if kind is None and trained and not self._checkpointer.was_called:
             self._checkpointer.scheduler.warn_once(
                 f"Nothing was checkpointed: the forward of this {type(self.model).__name__} was "

@@ -14,6 +14,7 @@ from torch import nn
 
 from benchmarks.measure import peak_bytes
 from fastai_ckpt.checkpointer.step import this_thread
+from fastai_ckpt.compat.interceptor import running
 from fastai_ckpt.engine.replay.pending import is_waiting
 from fastai_ckpt.engine.values import Op
 
@@ -132,7 +133,7 @@ def step_peak(model, *batch):
         loss_of(model(*batch)).backward()
 
     step()
-    return peak_bytes(step)
+    return max(peak_bytes(step), peak_bytes(step))  # the second takes shortcuts
 
 
 def run_python(script):
@@ -149,10 +150,16 @@ def nbytes(tensors):
 
 
 def assert_nothing_left_on():
-    assert torch._C._len_torch_dispatch_stack() == 0
+    assert torch._C._len_torch_dispatch_stack() == 0 and running() is None
+    assert "Fake" not in str(torch._C._dispatch_tls_local_include_set())
     assert torch._C._autograd._top_saved_tensors_default_hooks(False) is None
     assert not nn.modules.module._global_forward_pre_hooks
     assert torch._C._is_multithreading_enabled()
     torch.zeros(1).add_(1)  # the watch on writes ends at the first one that no pass waits for
     assert is_waiting() or "DeferredInit" not in str(torch._C._dispatch_tls_local_include_set())
     assert not (this_thread.governors or this_thread.running)
+
+
+def is_recording():
+    """Whether the operators of this thread are being written down."""
+    return running() is not None and not running()._tape.dormant

@@ -35,6 +35,7 @@ from tests.helpers import (
     assert_identical,
     assert_trains_alike,
     convnet,
+    is_recording,
     loss_of,
     mlp,
     nbytes,
@@ -169,12 +170,12 @@ def test_the_default_takes_the_least_it_can_and_says_so_once():
 @pytest.mark.parametrize("budget", [None, "1GB", "50%"])
 def test_a_model_that_fits_replays_nothing_and_soon_records_nothing(budget):
     model, modes = convnet(), []
-    model[0].register_forward_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
+    model[0].register_forward_hook(lambda *_: modes.append(is_recording()))
     wrapped = CheckpointModule(model, strategy=MemoryAware(budget))
     for _ in range(5):
         loss_of(wrapped(torch.randn(4, 3, 8, 8))).backward()
     assert wrapped.plan.table.replay_seconds.sum() == 0
-    assert [count > 0 for count in modes] == [True, True, True, False, False]
+    assert [count > 0 for count in modes] == [True, True, False, False, False]
 
 
 def test_plans_follow_the_step():

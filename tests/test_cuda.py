@@ -8,6 +8,7 @@ import re
 import sys
 import warnings
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -33,10 +34,20 @@ from fastai_ckpt import (
 from fastai_ckpt.backends.cuda import CudaBackend
 from fastai_ckpt.backends.registry import backend_named
 from fastai_ckpt.cli.main import main
+from fastai_ckpt.engine import fingerprints
 from fastai_ckpt.integrations import transformers as for_transformers
 from fastai_ckpt.integrations.fastai.optimizers import state_of
 from fastai_ckpt.measure import probe, rehearsal
-from tests.helpers import Lambda, assert_identical, convnet, loss_of, mlp, replaying, run_python
+from tests.helpers import (
+    Lambda,
+    assert_identical,
+    convnet,
+    loss_of,
+    mlp,
+    replaying,
+    run_python,
+    snapshot,
+)
 from tests.learners import assert_same_outcome, failing_at, image_learner
 from tests.test_cli import fill
 
@@ -122,25 +133,61 @@ def waits_in(work):
 
 
 @pytest.mark.parametrize("passes", [1, 3])
-def test_a_verified_step_waits_for_the_device_once(passes):
+def test_a_steady_step_never_waits_for_the_device(passes):
     def step():
         sum(loss_of(model(x)) for _ in range(passes)).backward()
 
     model = CheckpointModule(convnet().cuda(), strategy=MemoryAware(ratio=0.6))
     x = torch.randn(8, 3, 128, 128, device="cuda")
     with replaying():
-        assert waits_in(step) > 1 and [waits_in(step) for _ in range(3)][-1] == 1
+        assert waits_in(step) > 1 and [waits_in(step) for _ in range(3)][-1] == 0
+
+
+def after_a_wrong_backward_pass(block):
+    """A model on its fourth step, in which a kernel has changed a bias between the passes."""
+    model = CheckpointModule(mlp(8, 64).cuda(), strategy=Uniform(2))
+    x, bias = torch.randn(512, 64).cuda(), model[block][0].bias.data
+    for number in range(4):
+        loss = loss_of(model(x))
+        torch.add(bias, float(number == 3), out=bias)  # no in-place operator, so nobody hears of it
+        loss.backward()
+    return model, x
 
 
 @pytest.mark.real_gpu
-def test_a_write_between_the_passes_is_refused_on_a_later_step():
-    model, x = CheckpointModule(mlp(8).cuda(), strategy=Uniform(2)), torch.randn(64, 16).cuda()
-    for _ in range(2):
-        loss_of(model(x)).backward()
-    loss = loss_of(model(x))
-    model[2][0].bias.data[3] += 1
-    with pytest.raises(CheckpointError, match="came out differently"):
-        loss.backward()
+@pytest.mark.parametrize("block", range(8))
+def test_a_sample_that_differs_is_refused_before_the_optimizer_steps(block):
+    model, _ = after_a_wrong_backward_pass(block)
+    before = snapshot(model)
+    torch.cuda.synchronize()
+    with pytest.raises(CheckpointError, match="this step's gradients are wrong"):
+        torch.optim.SGD(model.parameters(), 0.1).step()
+    assert_identical(snapshot(model), before)
+
+
+@pytest.mark.real_gpu
+@pytest.mark.parametrize("then", ["the next step", "evaluation"])
+def test_a_verdict_that_came_too_late_says_so(then):
+    model, x = after_a_wrong_backward_pass(2)
+    with pytest.raises(CheckpointError, match="one update may have used them"):
+        if then == "evaluation":
+            torch.no_grad()(model.eval())(x)
+        else:
+            loss_of(model(x)).backward()
+
+
+@pytest.mark.real_gpu
+def test_a_fit_does_not_end_with_a_verdict_unread(monkeypatch):
+    class Corrupt(Callback):
+        def before_backward(self):
+            bias = self.model[1][0].conv1.bias.data
+            torch.add(bias, float(self.iter == self.n_iter - 1), out=bias)
+
+    monkeypatch.setattr(fingerprints._Verdict, "has_arrived", lambda _: False)
+    learn = image_learner(GradientCheckpointCallback(Uniform(2)), Corrupt())
+    learn.dls.cuda()
+    with pytest.raises(CheckpointError, match="one update may have used them"):
+        learn.fit(1)
 
 
 def test_ctc_loss_takes_its_lengths_from_the_host():
@@ -498,3 +545,23 @@ def test_in_place_of_a_switch_that_offloads_it_needs_no_more(monkeypatch):
     gc.collect()
     peak(callback := for_transformers.GradientCheckpointCallback())
     assert callback.plan.tally.offloaded and callback.history.peak_bytes.max() <= theirs
+
+
+def test_where_the_gpu_waits_for_its_host_a_switch_keeps_its_function(monkeypatch):
+    from tests.test_loops import trainer
+
+    def run(device_is_busy):
+        mark = lambda _: SimpleNamespace(query=lambda: not device_is_busy, synchronize=list)  # noqa: E731
+        monkeypatch.setattr(CudaBackend, "mark", mark)
+        callback, calls = for_transformers.GradientCheckpointCallback(), []
+        training = trainer(
+            "out", callback, gradient_checkpointing=True, use_cpu=False, eval_strategy="no"
+        )
+        layer = next(m for m in training.model.modules() if type(m).__name__.endswith("Layer"))
+        layer.input_layernorm.register_forward_hook(lambda *_: calls.append(1))
+        training.train()
+        return len(calls), len(callback.history)
+
+    calls, steps = run(device_is_busy=True)
+    assert calls == steps
+    assert run(device_is_busy=False) == (2 * steps - 2, steps)  # it runs each layer twice

@@ -25,6 +25,7 @@ from tests.helpers import (
     assert_identical,
     assert_nothing_left_on,
     assert_trains_alike,
+    is_recording,
     loss_of,
     replaying,
     seed,
@@ -353,7 +354,7 @@ def test_activations_are_dropped_in_training_and_nothing_is_recorded_otherwise()
     model[1].register_forward_hook(
         lambda _, __, y: storages.append(weakref.ref(y.untyped_storage()))
     )
-    model[1].register_forward_hook(lambda *_: modes.append(torch._C._len_torch_dispatch_stack()))
+    model[1].register_forward_hook(lambda *_: modes.append(is_recording()))
     wrapped = CheckpointModule(model)
     outputs = [wrapped(batch()), wrapped.eval()(batch())]
     assert [storage() is None for storage in storages] == [True, False]

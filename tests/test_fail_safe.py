@@ -19,7 +19,9 @@ from fastai_ckpt import (
     Uniform,
     never_replay,
 )
+from fastai_ckpt.backends.registry import HOST
 from fastai_ckpt.cli.main import main
+from fastai_ckpt.engine.operators.randomness import RandomState
 from fastai_ckpt.engine.operators.replayable import barred
 from tests.helpers import Lambda, assert_identical, loss_of, mlp, run_python, seed, train
 from tests.learners import failing_at, image_learner
@@ -173,3 +175,16 @@ def test_without_a_private_name_the_import_works_and_the_first_use_says_why():
                 use()
         learn.fit(1)
     """)
+
+
+def test_a_generator_whose_clone_loses_its_place_is_not_rewound(monkeypatch):
+    class Forgetful(torch.Generator):
+        def clone_state(self):
+            return torch.Generator().manual_seed(self.initial_seed())
+
+    monkeypatch.setattr(HOST, "untried", True)
+    torch.rand(3, generator=(generator := Forgetful()))
+    state, expected = RandomState(generator), torch.rand(3, generator=generator)
+    state.restore()
+    assert torch.equal(torch.rand(3, generator=generator), expected)
+    assert torch.equal(torch.rand(3, generator=state.fork()), expected)

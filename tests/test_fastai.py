@@ -39,7 +39,7 @@ from fastai_ckpt import (
     Uniform,
 )
 from fastai_ckpt.checkpointer.step import this_thread
-from tests.helpers import assert_nothing_left_on, convnet, mlp
+from tests.helpers import assert_nothing_left_on, convnet, is_recording, mlp
 from tests.learners import (
     assert_same_outcome,
     failing_at,
@@ -245,9 +245,7 @@ def test_toggling_acts_from_the_next_batch(make):
         image_learner(GradientCheckpointCallback(log_memory=False), Toggle(), make=make),
         [],
     )
-    learn.model[0].register_forward_hook(
-        lambda *_: modes.append(torch._C._len_torch_dispatch_stack())
-    )
+    learn.model[0].register_forward_hook(lambda *_: modes.append(is_recording()))
     learn.fit(1)
     history = learn.gradient_checkpoint.history
     assert modes == [1, 0, 1, 0] and history.checkpointing.tolist() == [True, False, True, False]

@@ -48,9 +48,8 @@ def trainer(folder, *callbacks, wrap=lambda model: model, kind=Trainer, **option
     data = [{"input_ids": row, "labels": row, "unused": 0} for row in rows]
     every = {"logging_steps": 1, "save_steps": 2, "eval_steps": 2, "eval_strategy": "steps"}
     batches = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 2, "max_steps": 4}
-    arguments = TrainingArguments(
-        folder, use_cpu=True, disable_tqdm=True, **every | batches | options
-    )
+    options = {"use_cpu": True, "disable_tqdm": True} | every | batches | options
+    arguments = TrainingArguments(folder, **options)
     return kind(
         model, arguments, train_dataset=data, eval_dataset=data[:4], callbacks=list(callbacks)
     )

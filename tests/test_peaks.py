@@ -7,7 +7,16 @@ from torch import nn
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import BudgetError, CheckpointModule, CheckpointWarning, MemoryAware
 from fastai_ckpt import GradientCheckpointCallback as Callback
-from tests.helpers import Lambda, assert_identical, loss_of, mlp, nbytes, replaying, seed
+from tests.helpers import (
+    Lambda,
+    assert_identical,
+    is_recording,
+    loss_of,
+    mlp,
+    nbytes,
+    replaying,
+    seed,
+)
 from tests.learners import image_learner
 
 MB, W = 10**6, 64
@@ -76,7 +85,7 @@ class Sized(nn.Sequential):
     def forward(self, x, size):
         x = x.repeat(size, 1) if isinstance(size, int) else x.repeat(100, 1)[size]
         output = super().forward(x)
-        self.recorded = torch._C._len_torch_dispatch_stack() > 0
+        self.recorded = is_recording()
         return output
 
 

@@ -370,6 +370,7 @@ def test_a_replay_that_differs_after_a_failed_allocation_says_that_memory_ran_ou
     with pytest.raises(torch.OutOfMemoryError, match="no room for a kernel's usual workspace"):
         loss.backward()
 
+
 def test_any_code_may_run_between_the_passes():
     def step(model):
         output = model(torch.randn(64, W))

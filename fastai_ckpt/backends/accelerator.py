@@ -128,12 +128,6 @@ class AcceleratorBackend(Backend):
     def generator(self) -> torch.Generator:
         return default_generator(self.device)
 
-    def copy_generator(self, generator: torch.Generator) -> torch.Generator:
-        if not self.untried:
-            return generator.clone_state()
-        # On MPS, up to about PyTorch 2.12, `clone_state` loses the generator's offset.
-        return torch.Generator(generator.device).set_state(generator.get_state())
-
     def repeats_convolution(self, transposed: bool) -> bool:
         return not transposed
 

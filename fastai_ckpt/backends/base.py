@@ -39,10 +39,23 @@ class Traits:
     gauges_on_own_thread = False
     reuses_statistics = False  # its batch norm can be replayed by `normalize_again`
     sums_rows_alike = False  # the sum of a row doesn't depend on how many rows there are
+    runs_ahead = False  # the host launches kernels and goes on, so checks mustn't make it wait
     fuses_dropout = False  # in one kernel, which `dropout_again` can call
     steps_together = False  # PyTorch's optimizers step all weights at once by default
     frugal = False  # its allocator gives memory back at once, at some cost in time
     out_of_memory: tuple[str, ...] = ("DefaultCPUAllocator",)  # in such an error's message
+
+    def half(self) -> torch.dtype | None:
+        """The dtype of mixed precision, if it is fast here. fastai serves only `float16`."""
+        return None
+
+    def repeats_convolution(self, transposed: bool) -> bool:
+        """Whether a convolution that runs now will give the same bits in the backward pass."""
+        return True
+
+    def searches(self) -> bool:
+        """Whether the first convolution of each shape tries out algorithms."""
+        return False
 
 
 # %% ../../nbs/source/03_backends/01_base.ipynb #1f3ea2b4
@@ -91,6 +104,10 @@ class Backend(Traits):
     def synchronize(self) -> None:
         """Wait for the device, so that a clock on the host measures its work."""
 
+    def mark(self) -> torch.Event | None:
+        """An event after all kernels so far, if the host runs ahead of them."""
+        return None
+
     def stream(self) -> int:
         """A number that identifies the current stream."""
         return 0
@@ -98,10 +115,6 @@ class Backend(Traits):
     def generator(self) -> torch.Generator:
         """The generator that operators draw from unless they are given one."""
         return torch.default_generator
-
-    def copy_generator(self, generator: torch.Generator) -> torch.Generator:
-        """A private generator that draws the same numbers."""
-        return generator.clone_state()
 
     @contextmanager
     def drawing_from(self, generator: torch.Generator) -> Iterator[None]:
@@ -127,18 +140,6 @@ class Backend(Traits):
     def link(self) -> Link | None:
         """Its way to the host's memory, if that is other memory than its own."""
         return None
-
-    def half(self) -> torch.dtype | None:
-        """The dtype of mixed precision, if it is fast here. fastai serves only `float16`."""
-        return None
-
-    def repeats_convolution(self, transposed: bool) -> bool:
-        """Whether a convolution that runs now will give the same bits in the backward pass."""
-        return True
-
-    def searches(self) -> bool:
-        """Whether the first convolution of each shape tries out algorithms."""
-        return False
 
     def stopwatch(self) -> Stopwatch:
         """A running stopwatch."""

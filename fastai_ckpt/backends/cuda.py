@@ -60,7 +60,7 @@ class _EventStopwatch(Stopwatch):
 class CudaBackend(AcceleratorBackend):
     """One GPU."""
 
-    measures = falls_back = fuses_dropout = True
+    measures = falls_back = runs_ahead = fuses_dropout = True
     untried = False
     out_of_memory = (*AcceleratorBackend.out_of_memory, "STATUS_ALLOC_FAILED")
 
@@ -135,6 +135,9 @@ class CudaBackend(AcceleratorBackend):
     def link(self) -> Link | None:
         shares_memory = torch.cuda.get_device_properties(self.device).is_integrated
         return None if shares_memory else Link(self.device, host_free)
+
+    def mark(self) -> torch.Event | None:
+        return torch.accelerator.current_stream(self.device).record_event()
 
     def half(self) -> torch.dtype | None:
         return torch.float16

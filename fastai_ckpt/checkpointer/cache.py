@@ -19,7 +19,7 @@ from ..compat.dispatch import no_torch_function
 from ..engine.fingerprints import mismatches
 from ..engine.guard.claims import Claim
 from ..engine.operators.replayable import allowed, barred
-from ..engine.record.path import Path
+from ..engine.record.path import Path, Shortcuts
 from ..engine.schedule import Schedule
 from ..measure.workload import Workload
 from ..report.plan import Plan
@@ -54,6 +54,7 @@ class PlanKey:
                     workload.loop.optimizer,
                     workload.loop.includes_loss,
                     workload.loop.frees_gradients,
+                    workload.loop.leaves_switch,
                     workload.waits,
                     link and link.pinnable,
                     torch.get_num_threads(),
@@ -86,6 +87,7 @@ class Entry:
     path: Path
     schedule: Schedule
     plan: Plan | None = None  # for people, once a pass has followed the schedule
+    shortcuts: Shortcuts | None = None  # once a second pass has taken its path
     uses: int = 0
     # If recent steps have left less room than its first schedule takes: that, and the room.
     first: Schedule | None = None

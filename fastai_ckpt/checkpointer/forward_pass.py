@@ -15,9 +15,8 @@ from torch import Tensor
 
 from fastai_ckpt.checkpointer.admission import (
     before_waiting,
-    may_go_unrecorded,
+    take_shortcuts,
     tape_for,
-    wait_unrecorded,
 )
 
 from ..backends.registry import is_plain
@@ -25,7 +24,7 @@ from ..blocks.structure import Structure
 from ..blocks.tracker import BlockTracker
 from ..compat.autograd import active_pack_hook, saved_hooks_allowed
 from ..compat.dispatch import no_torch_function
-from ..compat.tensors import bytes_of, held_tensors
+from ..compat.tensors import held_tensors
 from ..compat.transforms import in_transform
 from ..engine.guard.claims import Claim, State
 from ..engine.record.recorder import Recorder
@@ -58,29 +57,25 @@ def roots_of(outputs: object) -> list[Tensor]:
 
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #bf855007
-def _recorder_for(scheduler: Scheduler, tape: Tape, first: bool) -> Recorder:
+def _recorder_for(scheduler: Scheduler, tape: Tape, structure: Structure, first: bool) -> Recorder:
     keep_all = "" if scheduler.strategy.drops else "the strategy keeps everything"
     deferral = scheduler.deferral
     if deferral.first_stage < scheduler.stage.first:
         deferral = replace(deferral, first_stage=scheduler.stage.first)
-    return Recorder(tape, keep_all, first, deferral, scheduler.writes)
+    recorder = Recorder(tape, keep_all, first, deferral, scheduler.writes)
+    recorder.by_mode, recorder.looks_for_operators = bool(structure.compiled), tape.cursor.checking
+    return recorder
 
 
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #ab659743
-def _start_hooks(forward: "ForwardPass", hooks: Hooks, needed: bool) -> None:
-    """Record `forward` if that is `needed`, and otherwise look out for it to grow."""
+def _start_hooks(forward: "ForwardPass", hooks: Hooks) -> None:
     tape, workload, scheduler = forward.tape, forward.workload, forward.scheduler
-    limit, others = tape.claim.limit, active_pack_hook() is not None
-    if not needed and (limit is None or others):
-        return
     if in_transform() or not saved_hooks_allowed():
         return forward.stand_down(TRANSFORMS)
     hooks.listen(partial(forward.stand_down, TRANSFORMS))
     if workload.backend.has_streams:  # the first operator may be on a side stream
         tape.cursor.on_side_stream(workload.backend)
-    if limit is not None and not needed:
-        return hooks.look_out(most=limit.step.peak + bytes_of(workload.inputs))
-    if others:
+    if active_pack_hook() is not None:
         scheduler.warn_once(OTHER_HOOKS, RoundingWarning)
     if tape.path is None and workload.backend.supported:
         scheduler.strategy.prepare(workload)
@@ -93,7 +88,7 @@ def _start_hooks(forward: "ForwardPass", hooks: Hooks, needed: bool) -> None:
 def _watch_peaks(forward: "ForwardPass", key: PlanKey, needed: bool) -> list[_Watch]:
     """Start measuring `forward` on each device, if the user has named a budget."""
     workload, scheduler, watches = forward.workload, forward.scheduler, []
-    # Without an allocator's figures, measuring would cost what not recording saves.
+    # Without an allocator's figures, measuring would cost what its shortcuts save.
     for backend in workload.backends if needed or workload.allocated else ():
         if backend.measures and (budget := scheduler.strategy.budget_on(backend)) is not None:
             first = backend is workload.backend
@@ -107,8 +102,8 @@ def _watch_peaks(forward: "ForwardPass", key: PlanKey, needed: bool) -> list[_Wa
 # %% ../../nbs/source/10_checkpointer/05_forward_pass.ipynb #4f0d51ec
 def _seal(forward: "ForwardPass", recording: Recording, schedule: Schedule) -> None:
     seal(recording, schedule)
-    # After a frame's loss, nothing but the backward pass is left of the step.
-    routine = forward.tape.expand is not None and forward.workload.loop.includes_loss
+    # After a steady pass's loss, nothing but the backward pass is left of the step.
+    routine = forward.tape.skipping and forward.workload.loop.includes_loss
     forward.tape.release()
     forward._hooks.resume_collector(after_step=routine)
     forward.is_over = True
@@ -130,15 +125,18 @@ class ForwardPass:
         self._key, strategy = PlanKey.of(workload), scheduler.strategy
         entry = self._entry = scheduler.expected(self._key)
         self.tape = tape = tape_for(scheduler, self._key, entry, workload)
-        idle = not (inspector or scheduler.needs_recording(entry))
-        self._needed = not (idle and may_go_unrecorded(tape.claim))
+        self._needed = bool(inspector) or (
+            strategy.drops and (workload.backend.supported or not entry)
+        )
+        if scheduler.paths.steady and not inspector:
+            take_shortcuts(tape)
         if self._needed and (strategy.plans or inspector):  # either may refuse the batch
             tape.undo_log = UndoLog(workload.modules, workload.backend)
         keeps = None if strategy.plans else strategy.keeps
         self.tracker = BlockTracker(tape, structure, keeps, named, bool(inspector))
         if not scheduler.cache.entries and workload.backend.supported:
             scheduler.deferral = strategy.deferral(workload)
-        recorder = _recorder_for(scheduler, tape, first=entry is None)
+        recorder = _recorder_for(scheduler, tape, structure, first=entry is None)
         self._hooks, self._claim = Hooks(tape, recorder, self.tracker), tape.claim
         self._watches: list[_Watch] = []
         self.is_over = self._refused = False
@@ -158,8 +156,9 @@ class ForwardPass:
 
     def _start(self) -> None:
         this_thread.running = self
-        self._watches = _watch_peaks(self, self._key, self._needed)
-        _start_hooks(self, self._hooks, self._needed)
+        self._watches = _watch_peaks(self, self._key, self._needed and not self.tape.dormant)
+        if self._needed:
+            _start_hooks(self, self._hooks)
 
     def _end(self) -> None:
         self._hooks.recorder.abandon()  # unless it is over, the pass has raised
@@ -190,9 +189,6 @@ class ForwardPass:
                 schedule = self.scheduler.settle(self._key, self._entry, self.workload, recording)
                 before_waiting(self._claim)
                 copy_held_snapshots(self.tape, recording.saves)
-            elif not self._hooks.recording and self._entry is not None:
-                self.scheduler.note_unrecorded(self._entry)
-                wait_unrecorded(self._claim)
             if self._inspector is not None:
                 self._inspector(self, recording)
             _seal(self, recording, schedule)
@@ -201,7 +197,6 @@ class ForwardPass:
         """Clean up at any point. With `undo`, put weights, buffers and generators back."""
         if self.is_over:
             return
-        self.tape.catch_up()
         recording = self.close()
         with no_torch_function():
             if undo and self.tape.undo_log is not None:

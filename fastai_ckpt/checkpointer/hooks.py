@@ -11,7 +11,6 @@ from collections.abc import Callable
 
 from ..blocks.tracker import BlockTracker
 from ..compat.transforms import before_transform
-from ..engine.record.lookout import Lookout
 from ..engine.record.recorder import Recorder
 from ..engine.record.tape import Tape
 from .step import this_thread
@@ -19,11 +18,10 @@ from .step import this_thread
 
 # %% ../../nbs/source/10_checkpointer/04_hooks.ipynb #148e8b86
 class Hooks:
-    """The recorder of `tape`, its block tracker and its lookout."""
+    """The recorder of `tape`, and its block tracker."""
 
     def __init__(self, tape: Tape, recorder: Recorder, tracker: BlockTracker) -> None:
         self._tape, self.recorder, self._tracker = tape, recorder, tracker
-        self._lookout: Lookout | None = None
         self._on_transform: Callable[[], None] | None = None
         self._paused_collector = self.recording = False
 
@@ -43,26 +41,13 @@ class Hooks:
             gc.disable()
         self.recorder.start()
 
-    def look_out(self, most: int) -> None:
-        """Start recording only once autograd has saved more than `most` bytes."""
-        self._lookout = Lookout(self._tape, most, self._record_the_rest)
-        self._lookout.start()
-
-    def _record_the_rest(self, saved: int) -> None:
-        self._tape.claim.unforeseen += saved
-        self._tape.cursor.presumed = True  # a plan for half a pass must serve only once
-        self._tape.leave_path()
-        self.record(steady=False)
-
     def stop(self) -> None:
         """Stop everything, but leave the cycle collector paused."""
         self.recorder.stop()
         self._tracker.stop()
-        if self._lookout is not None:
-            self._lookout.stop()
         if self._on_transform in before_transform.stack:
             before_transform.stack.remove(self._on_transform)
-        self._lookout = self._on_transform = None
+        self._on_transform = None
 
     def resume_collector(self, after_step: bool = False) -> None:
         """Call this once the tape has been released. `after_step`, its saves have gone too."""

@@ -101,9 +101,9 @@ class PeakCheck:
     def _check(self, claim: Claim, budget: int) -> None:
         if self._checked == (task := graph_task()):  # it is another pass of the same step
             return
-        verify_now()  # wrong gradients matter more
         peak, self._peak, self._checked = max(self._peak, self._lap(budget)), 0, task
         if peak > budget:
+            verify_now()  # wrong gradients matter more
             self._tighten(claim, peak, budget)
         elif self.unforeseen:
             self._calm = self._calm + 1 if peak + self.unforeseen <= budget else 0

@@ -20,6 +20,7 @@ from ..engine.guard.claims import Claim
 from ..engine.limit import RECENT
 from ..engine.operators.facts import Operator
 from ..engine.record.deferring import NOTHING
+from ..engine.record.path import Shortcuts
 from ..engine.record.recording import Recording, drop_all, follow
 from ..engine.record.unseen import KnownWrites
 from ..engine.schedule import Schedule
@@ -37,7 +38,6 @@ from .peaks import PeakCheck
 Warn = Callable[[str], None]
 
 _COSTLY = 0.09  # of a step's peak, which includes it: a tenth more than without
-_STEADY = 3  # how many steps must have taken the same path for recording to stop
 _EAGER = 4  # how many shapes of batch are planned at first sight
 _RECURRING = 3  # a pass that the guard has served this often lately gets a plan
 
@@ -132,7 +132,8 @@ def _replanned(entry: Entry) -> Entry:
     else:
         return entry
     if schedule is not entry.schedule:
-        entry.first, entry.schedule, entry.plan, entry.verified_at = first, schedule, None, None
+        entry.first, entry.schedule = first, schedule
+        entry.plan = entry.shortcuts = entry.verified_at = None
     return entry
 
 
@@ -239,18 +240,6 @@ class Scheduler:
         shapes = {each.key for each in self.cache.of_kind(key)}
         return None if len(shapes) < _EAGER else _replanned(entry)
 
-    def needs_recording(self, entry: Entry | None) -> bool:
-        """Whether a step could need checkpointing. If not, it may run at full speed."""
-        idle = entry is not None and entry.schedule.idle and entry.uses >= _STEADY
-        return self.strategy.drops and not (
-            idle and self.paths.steady and not self.peaks.unforeseen
-        )
-
-    def note_unrecorded(self, entry: Entry) -> None:
-        """A pass has run unrecorded, since `entry` drops nothing."""
-        self.cache.use(entry)
-        self.plan = entry.plan
-
     def settle(
         self, key: PlanKey, entry: Entry | None, workload: Workload, recording: Recording
     ) -> Schedule:
@@ -261,10 +250,15 @@ class Scheduler:
         self.paths.note(expected=entry is None or on_path or entry.path.hash == 0)
         novel = not on_path and not self.known.issuperset(recording.path.operators)
         novel |= not on_path and len(workload.backends) > 1
-        if entry is None or novel or _is_tight(claim) or not (on_path or claim.guarded):
+        unserved = novel or _is_tight(claim) or not (on_path or claim.guarded)
+        if entry is None or (unserved and recording.whole):
             entry, on_path = self._measure(key, workload, recording), True
-        elif entry.key != key or not claim.measured:
-            self._note_unplanned(key, recording)
+        else:
+            if entry.key != key or not claim.measured:
+                self._note_unplanned(key, recording)
+            if on_path and entry.shortcuts is None:  # not before, since a first pass is often odd
+                fates = entry.schedule.fates
+                entry.shortcuts = Shortcuts(recording.ops, recording.values, recording.saved, fates)
         self.cache.use(entry)
         if entry.plan is None and on_path:
             entry.plan = _describe(self.strategy, workload, recording, entry.schedule)

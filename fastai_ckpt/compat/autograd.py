@@ -74,11 +74,17 @@ def gradient_slots(node: Any) -> list[Any]:
     return list(node._input_metadata)
 
 
+# %% ../../nbs/source/02_compat/03_autograd.ipynb #15f2a2a4
+@functools.cache
+def _is_formula(kind: Any) -> bool:
+    name: str = kind.__name__
+    return name[-1].isdigit() and getattr(_formulas, name, None) is kind
+
+
 # %% ../../nbs/source/02_compat/03_autograd.ipynb #7352cf9a
 def is_builtin(node: Any) -> bool:
     """Whether `node` is one of PyTorch's derivative formulas, which have no side effects."""
-    name = type(node).__name__
-    return getattr(_formulas, name, None) is type(node) and name[-1].isdigit()
+    return _is_formula(node.__class__)
 
 
 # %% ../../nbs/source/02_compat/03_autograd.ipynb #53a44059

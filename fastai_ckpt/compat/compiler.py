@@ -22,11 +22,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from .interceptor import intercepted, running
 from .private import look_up, private
 
 # %% ../../nbs/source/02_compat/04_compiler.ipynb #2e039bb2
-_depth, _mode_at = private("_C._len_torch_dispatch_stack"), private("_C._get_dispatch_stack_at")
-_push, _pop = private("_C._push_on_torch_dispatch_stack"), private("_C._pop_torch_dispatch_stack")
 _in_fx = private("fx._symbolic_trace.is_fx_symbolic_tracing")
 _F = TypeVar("_F")
 
@@ -90,18 +89,14 @@ class Region:
 
 # %% ../../nbs/source/02_compat/04_compiler.ipynb #bfd82f55
 def _call_graph(call: Callable[[Any, list[Any]], Any], graph: Any, inputs: list[Any]) -> Any:
-    mode: Any = _mode_at(_depth() - 1) if _depth() else None
-    if not getattr(mode, "takes_regions", False) or graph.fx_kwargs.get("is_backward"):
+    interceptor = running()
+    if not (interceptor and interceptor.is_live()) or graph.fx_kwargs.get("is_backward"):
         return call(graph, inputs)
     if (region := _regions.get(id(graph))) is None:
         region = _regions[id(graph)] = Region(graph, call)
     args = tuple(inputs)
     inputs.clear()  # the graph itself would empty this list, so that its inputs can be freed
-    try:
-        _pop(None)
-        return mode.__torch_dispatch__(region, (), args)
-    finally:
-        _push(mode)
+    return intercepted(region, args, {})
 
 
 # %% ../../nbs/source/02_compat/04_compiler.ipynb #9c2f2e9c
@@ -111,7 +106,7 @@ _regions: dict[int, Region] = {}  # by the graph's id, which is stable: a region
 # %% ../../nbs/source/02_compat/04_compiler.ipynb #91cd000e
 @functools.cache
 def show_regions() -> None:
-    """Let a dispatch mode that `takes_regions` see each compiled graph as one operator."""
+    """Let an interceptor see each compiled graph as one operator."""
     kind = look_up("_inductor.output_code.CompiledFxGraph")
     call = kind.__call__
     kind.__call__ = lambda graph, inputs: _call_graph(call, graph, inputs)

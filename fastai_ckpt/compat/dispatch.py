@@ -4,6 +4,7 @@
 
 # %% auto #0
 __all__ = [
+    "RECORDING_KEY",
     "Guard",
     "below_autograd",
     "call_backend",
@@ -38,7 +39,6 @@ from .private import look_up, private
 Guard = Callable[[], AbstractContextManager[None]]
 no_torch_function: Guard = private("_C.DisableTorchFunction")
 no_autocast: Guard = private("_C._DisableAutocast")
-unobserved: Guard = private("_C._DisableTorchDispatch")  # hides our own work from every mode
 without_compiler = private("_disable_dynamo")  # `torch.compiler.disable` loads it at once
 fused_dropout = private("_fused_dropout")
 _KeySet, _Exclude = private("_C.DispatchKeySet"), private("_C._ExcludeDispatchKeyGuard")
@@ -48,6 +48,7 @@ _is_excluded = private("_C._dispatch_tls_is_dispatch_key_excluded")
 _ABOVE_MODES = """
     AutogradFunctionality AutogradOther AutogradNestedTensor
     AutocastCPU AutocastCUDA AutocastMPS AutocastXPU AutocastHPU AutocastPrivateUse1"""
+RECORDING_KEY = "Fake"  # it lies next to the key of dispatch modes, and is free up to 2.14
 _VMAP = "VmapMode FuncTorchDynamicLayerFrontMode"  # the old kind, and that of `torch.func`
 _BELOW_VMAP = "FuncTorchVmapMode FuncTorchDynamicLayerBackMode"
 
@@ -55,7 +56,7 @@ _BELOW_VMAP = "FuncTorchVmapMode FuncTorchDynamicLayerBackMode"
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #9d9cca02
 @functools.cache
 def _key(name: str) -> Any:
-    return look_up("_C._dispatch_key_parse")(name)
+    return look_up("_C._parse_dispatch_key")(name)
 
 
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #6c693c3e
@@ -63,10 +64,22 @@ def _keys(names: str) -> Any:
     return functools.reduce(operator.or_, [_KeySet(_key(name)) for name in names.split()])
 
 
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #97d5da83
+@functools.cache
+def _observers() -> Any:
+    return _keys(f"Python PythonTLSSnapshot {RECORDING_KEY}")
+
+
+# %% ../../nbs/source/02_compat/01_dispatch.ipynb #cbc3dc01
+def unobserved() -> AbstractContextManager[None]:
+    """A context that hides our own work from the recorder, and from every mode."""
+    return _Exclude(_observers())  # type: ignore[no-any-return]
+
+
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #a4c82cde
 @contextmanager
 def observed() -> Iterator[None]:
-    """Undo `unobserved`. Older PyTorch asserts that a mode has both of its keys."""
+    """Undo `unobserved` for modes. Older PyTorch asserts that a mode has both of its keys."""
     exclude, key = look_up("_C._SetExcludeDispatchKeyGuard"), look_up("_C.DispatchKey")
     with exclude(key.Python, False), exclude(key.PythonTLSSnapshot, False):
         yield
@@ -75,14 +88,14 @@ def observed() -> Iterator[None]:
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #e0b74a13
 def unobserved_from_here() -> None:
     """As `unobserved`, until autograd puts this thread's state back after the running node."""
-    for name in ("Python", "PythonTLSSnapshot"):
+    for name in ("Python", "PythonTLSSnapshot", RECORDING_KEY):
         look_up("_C._dispatch_tls_set_dispatch_key_excluded")(_key(name), True)
 
 
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #41c64de5
 def is_unobserved() -> bool:
     """Whether this thread's operators are hidden from every mode."""
-    return bool(_is_excluded(_key("Python")))
+    return _is_excluded(_key("Python"))  # type: ignore[no-any-return]
 
 
 # %% ../../nbs/source/02_compat/01_dispatch.ipynb #9036dbbe

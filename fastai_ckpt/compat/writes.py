@@ -7,17 +7,20 @@ __all__ = ["Listener", "WriteWatch"]
 
 # %% ../../nbs/source/02_compat/08_writes.ipynb #bf32bfd0
 import functools
+import threading
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from .dispatch import no_torch_function
-from .keys import SpareKey, aten_kernels
+from .keys import SpareKey, is_composite, operator_named
 from .observer import hide_from_compiler
-from .private import look_up
+from .private import private
 
 # %% ../../nbs/source/02_compat/08_writes.ipynb #3d9460dc
+_autograd, _RUN = vars(torch.autograd), "_engine_run_backward"
+_run_backward = private(f"autograd.{_RUN}")
 Listener = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]  # an operator and its arguments
 
 
@@ -28,48 +31,56 @@ class WriteWatch:
     `undeclared` operators write without saying so. Backward passes are not watched.
     """
 
+    key_name = "DeferredInit"  # only one watch in a process can have it
+
     def __init__(
         self, listener: Listener, wanted: Callable[[], bool], undeclared: Iterable[str]
     ) -> None:
         self._listener, self._wanted = listener, wanted
         self._undeclared = {f"aten::{name}" for name in undeclared}
-        self._key = SpareKey("DeferredInit", self._install)
+        self._key = SpareKey(self.key_name, self._kernel_for)
+        self._threads: set[int] = set()  # on which it is on
 
     def start(self) -> None:
         """Start on this thread."""
+        hide_from_compiler(self._kernel.__code__)
+        self._threads.add(threading.get_ident())
+        if _autograd[_RUN] is _run_backward:
+            _autograd[_RUN] = self._unwatched_backward
         self._key.on = self._key.claim()
 
     def stop(self) -> None:
         """Stop on this thread."""
         self._key.on = False
+        self._threads.discard(threading.get_ident())
+        if not self._threads and _autograd[_RUN] == self._unwatched_backward:
+            _autograd[_RUN] = _run_backward
 
-    def _install(self) -> tuple[Any, dict[Any, Any]]:
-        def writes(schema: Any) -> bool:
-            in_place = schema.is_mutable and schema.name.endswith("_")
-            return in_place or schema.name in self._undeclared
-
-        run = look_up("autograd._engine_run_backward")
-        vars(torch.autograd)["_engine_run_backward"] = functools.partial(self._run_backward, run)
-        hide_from_compiler(self._kernel.__code__)
-        writers = [each for each in aten_kernels(writes) if torch.Tag.inplace_view not in each.tags]
-        kernels = {func: functools.partial(self._kernel, func) for func in writers}
-        return torch.library.fallthrough_kernel, kernels
+    def _kernel_for(self, name: str, schema: Any) -> Any:
+        in_place = schema.is_mutable and schema.name.endswith("_") and name.startswith("aten::")
+        if not (in_place or schema.name in self._undeclared) or is_composite(name):
+            return None
+        func = operator_named(name)
+        return (
+            None if torch.Tag.inplace_view in func.tags else functools.partial(self._kernel, func)
+        )
 
     def _kernel(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with self._key.excluded():
+        # The call has been through `__torch_function__` already.
+        with self._key.excluded(), no_torch_function():
             if not torch.compiler.is_compiling():
                 if self._wanted():
                     self._listener(func, args, kwargs)
                 else:
                     self.stop()
-            with no_torch_function():  # the call has been through that already
-                return func(*args, **kwargs)
+            return func(*args, **kwargs)
 
-    def _run_backward(self, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _unwatched_backward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._key.on:
-            return run(*args, **kwargs)
+            return _run_backward(*args, **kwargs)
         try:
             self.stop()
-            return run(*args, **kwargs)
+            return _run_backward(*args, **kwargs)
         finally:
-            self._key.on = self._wanted()
+            if self._wanted():
+                self.start()

@@ -4,17 +4,23 @@
 
 # %% auto #0
 __all__ = [
+    "SAMPLE_WORDS",
     "Pair",
     "compare",
     "differ",
     "fingerprint",
     "fingerprint_bytes",
     "mismatches",
+    "read_verdicts",
+    "sample",
     "verify_now",
 ]
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #4c3ccc74
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #9446402e
+import atexit
+import contextlib
 import functools
+import itertools
 import sys
 import weakref
 from collections import defaultdict
@@ -23,138 +29,202 @@ from typing import NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from ..backends.registry import backend_for
+from ..backends.registry import HOST, backend_for
 from ..compat.autograd import after_backward, graph_task, in_backward
 from ..compat.dispatch import no_torch_function, unobserved
 from ..errors import CheckpointError
 from .layouts import Layout, on_storage
 from .operators.replayable import bar
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #01757fa1
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #4fc8ac5c
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by their size
-_MOST_ROWS, _ROW_BYTES = 61, 4096
+# Primes, so that the columns cut across a tensor's own rows. A small tensor gets few.
+_COLUMNS, _COLUMN_BYTES = (3, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61), 4096
+SAMPLE_WORDS = 256
 mismatches: list[str] = []  # the block of each one so far
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #2b2a3fa8
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #5c8fd8d3
 # Note [What each step checks]
 #
-# 1. Each op is the one that the plan expects, on the values that it expects (record/follower.py,
-#    record/tape.py). If not, the guard takes over.
+# 1. Each op is the one that the plan expects (record/tape.py). If not, the guard takes over.
 # 2. The weights and inputs that a recipe reads have the versions that they had (replay/rebuild.py).
-# 3. A value gets a fingerprint when it is dropped or offloaded, and another when it is back. Both
-#    stay on the device. All pairs are compared at the end of the backward pass, with one wait, or
-#    at an optimizer's step if that comes first. A mismatch raises.
-# 4. Under a named budget, the peak of the step is within it (checkpointer/peaks.py).
+# 3. A value gets a checksum when it is dropped or offloaded, and another when it is back. Both stay
+#    on the device. All pairs are compared at the end of the backward pass, or at an optimizer's
+#    step if that comes first. A mismatch raises.
+# 4. A steady step on a GPU takes samples in place of checksums: of the last value of each chain
+#    that is replayed, and of a few others in turn. Nothing waits for its verdict. That is read at
+#    the optimizer's step if it has arrived, and otherwise after the next backward pass, before
+#    validation, or at the end of the fit.
+# 5. Under a named budget, the peak of the step is within it (checkpointer/peaks.py).
 #
 # The first step of a plan checks more, while it can still keep what fails: it runs each distinct
 # kernel twice (record/checks.py), and looks for writes that no operator shows (record/unseen.py).
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #b11bd784
-def _rows(nbytes: int) -> int:
-    """An odd number, so that these rows cut across a tensor's own, and reordering those shows."""
-    return min(nbytes // _ROW_BYTES | 1, _MOST_ROWS)
-
-
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #76044879
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #f3dd28b9
 @functools.lru_cache(1000)
-def _words(nbytes: int) -> Layout:
+def _table(nbytes: int) -> Layout:
     """How to read `nbytes` as rows of integers. The rows overlap, so that one kernel reads all."""
-    size, rows = min(nbytes & -nbytes or 8, 8), _rows(nbytes)
-    step, rest = divmod(nbytes // size, rows)
-    return _WORDS[size], 0, (rows, step + rest), (step, 1)
+    size = min(nbytes & -nbytes or 8, 8)
+    count = nbytes // size
+    widest = [each for each in _COLUMNS if each * _COLUMN_BYTES <= nbytes][-4:] or _COLUMNS[:1]
+    columns = min(widest, key=lambda columns: count % columns)
+    rows, rest = divmod(count, columns)
+    return _WORDS[size], 0, (rows, columns + rest) if rows else (1, count), (columns, 1)
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #b0a528ce
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #bd7db4f8
 def fingerprint(storage: torch.UntypedStorage, nbytes: int = sys.maxsize) -> Tensor:
-    """The first `nbytes` of `storage`, or all, read as integers and summed in a few rows."""
+    """The first `nbytes` of `storage`, or all, read as a table of integers and summed by column."""
     with unobserved():
-        words = on_storage(storage, _words(min(nbytes, storage.nbytes())))
-        sums = words.sum(1, dtype=words.dtype)
+        words = on_storage(storage, _table(min(nbytes, storage.nbytes())))
+        sums = words.sum(0, dtype=words.dtype)
         return sums if sums.dtype is torch.int64 else sums.long()
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #6dc330fe
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #d297e998
+def sample(storage: torch.UntypedStorage, nbytes: int, turn: int) -> Tensor:
+    """Evenly spaced words of the first `nbytes` of `storage`. Each `turn` takes others."""
+    stride = (nbytes // 8 // SAMPLE_WORDS - 1) | 1  # odd, to cut across the tensor's own rows
+    if stride < 1 or storage.nbytes() < nbytes:
+        return fingerprint(storage, nbytes)
+    room = nbytes // 8 - stride * (SAMPLE_WORDS - 1)
+    with unobserved():
+        layout = torch.int64, turn * 7919 % room, (SAMPLE_WORDS,), (stride,)
+        return on_storage(storage, layout).clone()
+
+
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #dadd867b
 def fingerprint_bytes(nbytes: int) -> int:
-    """The size of the fingerprint of `nbytes`."""
-    return 8 * _rows(nbytes)
+    """The size of the checksum of `nbytes`."""
+    return 8 * _table(nbytes)[2][1]
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #9dd32ba0
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #222a462f
 def differ(one: Tensor, other: Tensor) -> bool:
-    """Whether two fingerprints differ. It waits for their device."""
+    """Whether two checksums differ. It waits for their device."""
     with unobserved():
         return one.shape != other.shape or bool((one != other).any())
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #e94ce06a
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #21ea9911
 class Pair(NamedTuple):
-    """Two fingerprints that have to be equal, of the output of an operator in a block."""
+    """Two checksums that have to be equal, of the output of an operator in a block."""
 
     before: Tensor
     after: Tensor
     operator: str
     block: str
+    sampled: bool = False  # so nothing need wait for the answer
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #a3d2b586
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #5d44435e
 class _OtherEngineError(CheckpointError, torch.OutOfMemoryError):
     """A replay differed because the device had no room for a kernel's usual workspace."""
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #478a8f27
-def _refuse(pair: Pair) -> NoReturn:
-    mismatches.append(pair.block)
-    backend = backend_for(pair.before.device)
-    if len(backend.failures) > backend.failures_before_step:
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #29ece21b
+def _refuse(operator: str, block: str, ran_short: bool, late: bool) -> NoReturn:
+    mismatches.append(block)
+    harm = "this step's gradients are wrong: discard them"
+    if late:
+        harm = "the previous step's gradients were wrong, and one update may have used them"
+    if ran_short:
         raise _OtherEngineError(
-            f"This step runs {backend.device.type.upper()} out of memory. With no room for a "
-            f"kernel's usual workspace, {pair.block!r} could not be rebuilt with the same bits. "
-            "Discard this step's gradients, and lower the batch size or the budget."
+            f"This step runs out of memory. With no room for a kernel's usual workspace, {block!r} "
+            f"was rebuilt with other bits, so {harm}. Lower the batch size or the budget."
         )
-    if "::" in pair.operator:
-        bar(pair.operator, f"{pair.operator} came out differently when it was run again")
+    problem = f"The output of {operator} in {block!r} came out differently when it was rebuilt"
+    if "::" in operator:
+        bar(operator, f"{operator} came out differently when it was run again")
         raise CheckpointError(
-            f"The output of {pair.operator} in {pair.block!r} came out differently when it was "
-            "rebuilt, so this step's gradients are wrong: discard them. It may read a variable "
-            "that has changed since. Train again: its outputs are kept from now on. To have that "
-            f"from the start, call fastai_ckpt.never_replay({pair.operator!r})."
+            f"{problem}, so {harm}. It may read a variable that has changed since. Train again: "
+            "its outputs are kept from now on. To have that from the start, call "
+            f"fastai_ckpt.never_replay({operator!r})."
         )
     raise CheckpointError(
-        f"The output of {pair.operator} in {pair.block!r} came out differently when it was "
-        "rebuilt, so this step's gradients are wrong: discard them. If your code writes to a "
-        "weight or an input between the two passes (through .data, NumPy or a custom kernel), "
-        "do that after backward(). If the forward pass writes so to an activation, train again: "
-        "the next step finds and keeps it. If the kernel doesn't repeat itself, call "
-        f"fastai_ckpt.never_replay({pair.operator!r})."
+        f"{problem}, so {harm}. If your code writes to a weight or an input between the two passes "
+        "through NumPy or a custom kernel, do that after backward(). If the forward pass writes so "
+        "to an activation, train again: the next step finds and keeps it. If the kernel doesn't "
+        f"repeat itself, call fastai_ckpt.never_replay({operator!r})."
     )
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #fafeabad
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #06140bff
+class _Verdict:
+    """Whether any of some `pairs` on one device differs. The answer may be on its way."""
+
+    def __init__(self, pairs: list[Pair]) -> None:
+        before, after, *_ = zip(*pairs, strict=True)
+        backend = backend_for(before[0].device)
+        self.ran_short = len(backend.failures) > backend.failures_before_step
+        ends = itertools.accumulate(each.numel() for each in before)
+        self._names = [(end, p.operator, p.block) for end, p in zip(ends, pairs, strict=True)]
+        for pair in pairs:
+            if pair.before.shape != pair.after.shape:
+                _refuse(pair.operator, pair.block, self.ran_short, late=False)
+        # Whether any word differs, and the first that does.
+        self._first = torch.stack((torch.cat(before) != torch.cat(after)).max(0))
+        self.event = None
+        if all(pair.sampled for pair in pairs) and not self.ran_short:
+            self._first, self.event = self._first.to(HOST.device, non_blocking=True), backend.mark()
+
+    def has_arrived(self) -> bool:
+        return self.event is None or self.event.query()
+
+    def enforce(self, late: bool = False) -> None:
+        if self.event is not None:
+            self.event.synchronize()
+        with unobserved():
+            differs, word = self._first.tolist()
+        if differs:
+            _, operator, block = next(each for each in self._names if word < each[0])
+            _refuse(operator, block, self.ran_short, late)
+
+
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #dcf9ba89
+_verdicts: list[_Verdict] = []  # that have yet to be read, the oldest first
+
+
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #9d12e08a
+def read_verdicts(wait: bool = True) -> None:
+    """Raise for a mismatch in an earlier backward pass. Unless we `wait`, only if it is known."""
+    for verdict in list(_verdicts):
+        if wait or verdict.has_arrived():
+            with contextlib.suppress(ValueError):  # another thread has read it
+                _verdicts.remove(verdict)
+            verdict.enforce(late=wait)
+
+
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #c95346b3
 class _Unverified:
     """The pairs of one backward pass. Only that pass holds this, so a failed one leaves nothing."""
 
     def __init__(self) -> None:
         self.pairs: list[Pair] = []
 
-    def verify(self) -> None:
+    def verify(self, wait: bool = False) -> None:
         by_device, pairs, self.pairs = defaultdict(list), self.pairs, []
         with no_torch_function(), unobserved():
             for pair in pairs:
-                by_device[pair.before.device].append(pair)
-            for each in by_device.values():
-                before, after, *_ = zip(*each, strict=True)
-                if differ(torch.cat(before), torch.cat(after)):
-                    _refuse(next(pair for pair in each if differ(pair.before, pair.after)))
+                if pair.before.numel():
+                    by_device[pair.before.device].append(pair)
+            read_verdicts()
+            for verdict in list(map(_Verdict, by_device.values())):
+                if wait or verdict.event is None:
+                    verdict.enforce()
+                else:
+                    _verdicts.append(verdict)
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #20f4d8bc
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #e5ca560e
 _unverified: "weakref.WeakValueDictionary[int, _Unverified]" = weakref.WeakValueDictionary()
+atexit.register(read_verdicts)  # a loop of the user's own has no end that we could see
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #5772bb2b
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #b50af1b4
 def compare(*pairs: Pair) -> None:
-    """Raise if any pair differs: at the end of the running backward pass, or else at once.
+    """Raise if any pair differs: from the end of the running backward pass on, or else at once.
 
     That check comes before whatever is queued for the end of the pass after this call.
     """
@@ -165,11 +235,11 @@ def compare(*pairs: Pair) -> None:
             after_backward(unverified.verify)
     unverified.pairs += pairs
     if not in_backward():
-        unverified.verify()
+        unverified.verify(wait=True)
 
 
-# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #1142d553
+# %% ../../nbs/source/04_engine/03_fingerprints.ipynb #82e205ff
 def verify_now() -> None:
     """Don't wait for the end of the running backward pass, since an optimizer steps inside it."""
     if (unverified := _unverified.get(graph_task())) is not None:
-        unverified.verify()
+        unverified.verify(wait=True)

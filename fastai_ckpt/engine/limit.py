@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 # %% ../../nbs/source/04_engine/00_limit.ipynb #6ea8f7da
 RECENT = 8  # steps: once so many have been ordinary, an odd one is forgotten
-ROOMY = 4  # how many times what it holds must fit a budget for a step to go unrecorded
+ROOMY = 4  # how many times what it holds must fit a budget for a step to take shortcuts
 
 
 # %% ../../nbs/source/04_engine/00_limit.ipynb #9a77c894

@@ -69,7 +69,9 @@ class Schedule:
     exact: bool = (
         True  # its cuts have the bits of the whole, so they may replay an op that ran whole
     )
-    idle: bool = False  # it has nothing to drop, so a steady step need not be recorded
+    idle: bool = (
+        False  # it has nothing to drop, so a steady step can take shortcuts under any limit
+    )
     warning: str = ""  # why it saves less than was asked for
     warning_if_whole: str = ""  # likewise, if its backward pass shows that it is the whole model
     prediction: Prediction | None = None

@@ -19,7 +19,7 @@ from ..backends.base import Backend
 from ..backends.registry import HOST
 from ..compat.flags import Flags
 from ..compat.tensors import alias
-from .fingerprints import fingerprint
+from .fingerprints import fingerprint, sample
 from .layouts import Layout, layout_of, on_storage
 from .operators.facts import Kwargs, Operator
 from .operators.fallbacks import EngineChoice
@@ -45,9 +45,8 @@ from .weights import Weight
 #    the recipe's inputs. So each value is freed by its reference count, after its last reader.
 #    A kept value remembers its recipe only for as long as the guard may want to drop it.
 #
-# A pass that keeps to a known path does 1 to 4 by that path's program (record/follower.py). Its
-# values are then only entries in a frame. Those that replay needs become a `Value`, with a recipe,
-# when the forward pass ends, and the others if the guard ever asks (record/frame.py).
+# A steady pass does 1 to 4 only for the values that its plan replays (record/path.py). Any other
+# tensor is simply held, by autograd or by the recipe that reads it.
 
 
 # %% ../../nbs/source/04_engine/06_values.ipynb #4d8cb4a0
@@ -70,6 +69,9 @@ class Value:
     recipe: "Op | None" = None
     reason: str = ""  # why it has no recipe
     fingerprint: Tensor | None = None  # which it must have again when it is rebuilt
+    turn: int = 0  # unless this is 0, its checksums are samples, which this number chooses
+    checked: bool = True  # it gets a checksum when it is dropped
+    watched: bool = False  # a steady pass has to record it, even if no replay reads it
     # How it waits
     codec: Codec | None = None
     fate: Fate = RECOMPUTE_ONCE
@@ -90,7 +92,13 @@ class Value:
 
     def fingerprint_of(self, tensor: Tensor) -> Tensor:
         """The fingerprint that this value would have if `tensor` held it."""
-        return fingerprint(tensor.untyped_storage(), self.nbytes)
+        return self.fingerprint_on(tensor.untyped_storage())
+
+    def fingerprint_on(self, storage: torch.UntypedStorage) -> Tensor:
+        """The same, by the storage."""
+        if self.turn:
+            return sample(storage, self.nbytes, self.turn)
+        return fingerprint(storage, self.nbytes)
 
     def drop(self) -> None:
         """Let go of this value, which has a recipe. If it is in memory, it leaves a fingerprint."""
@@ -177,6 +185,9 @@ class Op:
     inputs: tuple[Value, ...] = ()
     weights: tuple[Weight, ...] = ()
     target: Value | None = None  # the input that it changes in place
+    replaces: int | None = (
+        None  # the op that made what it writes over, whether or not it reads that
+    )
     spare: Value | None = None  # an input that its replay may write over, if it is the last reader
     outputs: "tuple[tuple[int, weakref.ref[Value]], ...]" = ()  # each with its position
     backend: Backend = HOST
@@ -188,6 +199,7 @@ class Op:
     piece_bytes: int = 0  # if it ran on a few rows at a time
     temporary_bytes: int = 0  # if it is a custom function: the peak of the results inside it
     seconds: float = 0.0
+    watched: bool = False  # a steady pass has to record it, since work is deferred just before it
     tried: bool = False  # it was run a second time, to see whether it repeats
 
     def cut(self, substitute: Substitute) -> None:

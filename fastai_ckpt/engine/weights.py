@@ -6,6 +6,7 @@
 __all__ = ["STEPPED", "Weight", "Weights"]
 
 # %% ../../nbs/source/04_engine/05_weights.ipynb #6ec9b18a
+import threading
 import weakref
 from dataclasses import dataclass
 
@@ -18,6 +19,7 @@ from .layouts import layout_of, on_storage
 
 # %% ../../nbs/source/04_engine/05_weights.ipynb #16374fdd
 STEPPED = -1  # stands in for the version of a tensor that an optimizer has stepped
+_sorting = threading.RLock()  # a write on any thread asks every pass that is waiting
 
 
 # %% ../../nbs/source/04_engine/05_weights.ipynb #63eef885
@@ -58,14 +60,15 @@ class Weights:
     def include(self, storage: torch.UntypedStorage) -> bool:
         """Whether any of them is on `storage`."""
         # Few steps ever ask, so the weights are sorted only now.
-        while self._unsorted:
-            weight = self._unsorted.pop()
-            self._by_storage.setdefault(id(weight.data.untyped_storage()), []).append(weight)
+        with _sorting:
+            while self._unsorted:
+                weight = self._unsorted.pop()
+                self._by_storage.setdefault(id(weight.data.untyped_storage()), []).append(weight)
         return id(storage) in self._by_storage
 
     def _take(self, storage: torch.UntypedStorage) -> list[Weight]:
         """Hand over those that read `storage`, so that a rescued copy dies with its recipes."""
-        return self._by_storage.pop(id(storage)) if self.include(storage) else []
+        return self._by_storage.pop(id(storage), []) if self.include(storage) else []
 
     def rescue(self, storage: torch.UntypedStorage) -> None:
         """Move the readers of `storage` to a copy, before a forward pass writes to it."""
@@ -79,7 +82,7 @@ class Weights:
 
     def mark_if_stepped(self, storage: torch.UntypedStorage) -> None:
         """A write to a weight that has a gradient is an update, for which we won't copy a model."""
-        readers = self._by_storage[id(storage)] if self.include(storage) else []
+        readers = self._by_storage.get(id(storage), []) if self.include(storage) else []
         if any(each.has_gradient() for each in readers):
             self.mark_stepped(storage)
 

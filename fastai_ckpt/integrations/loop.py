@@ -7,6 +7,7 @@ __all__ = ["CallbackCore", "ExtraPasses", "LoopCallback"]
 
 # %% ../../nbs/source/14_integrations/loop.ipynb #8d2d4e63
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -28,6 +29,7 @@ from ..compat.compiler import compiled_call, is_tracing
 from ..compat.modules import all_modules, any_compiled, buffers_of, parameters_of
 from ..compat.shadows import Shadow
 from ..compat.tensors import held_tensors
+from ..engine.fingerprints import read_verdicts
 from ..measure.workload import Loop, Workload, held_by
 from ..module import CheckpointedForward
 from ..planning.memory import OptimizerMemory
@@ -134,6 +136,8 @@ class CallbackCore(_Settings):
         if self._wrappers is not None:
             self._wrappers.close()
         self._wrappers = self._loop = self._meters = None
+        if sys.exception() is None:
+            read_verdicts()
 
     def _loop_of(self, optimizer: Any, others: Residents, frees_gradients: bool = False) -> Loop:
         """What the planner needs to know of this fit. The optimizer is measured only once."""
@@ -185,6 +189,7 @@ class CallbackCore(_Settings):
 
     def _validate(self, model: nn.Module, inputs: object, fix: str, run: Callable[[], _T]) -> _T:
         """Call `run`, and warn, with a `fix`, if it takes more than the budget."""
+        read_verdicts()
         scheduler = self._in_force()[0].scheduler
         budget = scheduler.plan.budget if scheduler.plan else None
         if budget is None or not (self.enabled and self._loop):

@@ -18,9 +18,11 @@ from ..checkpointer.compiled import CompiledPass
 from ..checkpointer.forward_pass import ForwardPass
 from ..compat.autograd import active_pack_hook
 from ..compat.dispatch import no_torch_function
+from ..compat.interceptor import not_intercepted
 from ..compat.modules import all_modules, any_compiled
 from ..compat.tensors import bytes_of, tensor_leaves
 from ..engine.record.storages import CHECKPOINT
+from ..engine.schedule import OFFLOAD
 from ..sizes import format_size
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #486058d5
@@ -63,21 +65,42 @@ def _why_left(module: nn.Module, modules: list[nn.Module]) -> str:
 
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #7faf4e47
-def _in_place_of(own: Callable[..., Any], running: ForwardPass) -> Callable[..., Any]:
-    """A function that runs a layer just once, for as long as `running` is being recorded."""
+def _in_place_of(
+    own: Callable[..., Any], running: ForwardPass, lags: list[bool]
+) -> Callable[..., Any]:
+    """A function that runs a layer just once, for as long as `running` is being recorded.
+
+    It notes in `lags` whether the device is a whole layer behind the host.
+    """
 
     def run_layer(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # An outer checkpoint will run this layer again with `own`, and must get the same saves.
         nested = getattr(active_pack_hook(), "__module__", "") == checkpoint.__module__
         if running.is_over or nested or "use_reentrant" in kwargs:
             return own(layer, *args, **kwargs)
+        start = running.workload.backend.mark()
         try:
             running.tape.replays_functions = True  # the switch would have run them twice too
             return layer(*args, **kwargs)
         finally:
             running.tape.replays_functions = False
+            lags.append(start is None or not start.query())
 
     return run_layer
+
+
+# %% ../../nbs/source/14_integrations/own_switch.ipynb #7637d529
+def _unrecorded(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    with not_intercepted():
+        return own(*args, **kwargs)
+
+
+# %% ../../nbs/source/14_integrations/own_switch.ipynb #08a3e371
+def _switch_is_faster(running: ForwardPass, lags: list[bool]) -> bool:
+    tape, limit = running.tape, running.tape.claim.limit
+    if tape.cursor.checking or not (tape.claim.trusted and limit and lags) or lags[-1]:
+        return False
+    return 2 * limit.step.peak <= tape.claim.cap and OFFLOAD not in tape.schedule.fates.values()
 
 
 # %% ../../nbs/source/14_integrations/own_switch.ipynb #72492798
@@ -112,11 +135,12 @@ class OwnSwitch:
     """The switch of one model. `stays_on` says why it does better than we do, once known."""
 
     stays_on = ""
+    faster_up_to = 0  # the bytes of the largest batch for which it is faster than we are
 
     @contextmanager
     def replaced(self, running: ForwardPass) -> Iterator[None]:
         """Replace its function for the `running` pass, or else make that pass stand down."""
-        switched = switched_on(running.workload.modules)
+        switched, lags = switched_on(running.workload.modules), list[bool]()
         replays = running.workload.backend.supported and not isinstance(running, CompiledPass)
         with ExitStack() as stack:
             if switched and replays and not running.is_over:
@@ -129,10 +153,14 @@ class OwnSwitch:
                 if self.stays_on:
                     self._give_up(running, self.stays_on)
                 else:
-                    self._replace(running, switched, stack)
+                    self._replace(running, switched, stack, lags)
             yield
+            if _switch_is_faster(running, lags):
+                self.faster_up_to = max(self.faster_up_to, bytes_of(running.workload.inputs))
 
-    def _replace(self, running: ForwardPass, switched: list[nn.Module], stack: ExitStack) -> None:
+    def _replace(
+        self, running: ForwardPass, switched: list[nn.Module], stack: ExitStack, lags: list[bool]
+    ) -> None:
         modules, replaced = running.workload.modules, []
         compiled = "the compiler has traced it" * any_compiled(modules)
         has_norms = any("track_running_stats" in vars(module) for module in modules)
@@ -144,8 +172,11 @@ class OwnSwitch:
                 )
                 continue
             stack.callback(vars(module).__setitem__, _FUNCTION, own := vars(module)[_FUNCTION])
-            vars(module)[_FUNCTION] = _in_place_of(own, running)
-            replaced.append(module)
+            if running.workload.loop.leaves_switch:
+                vars(module)[_FUNCTION] = partial(_unrecorded, own)
+            else:
+                vars(module)[_FUNCTION] = _in_place_of(own, running, lags)
+                replaced.append(module)
         for layer in _layers_in(replaced) if running.tape.cursor.checking else ():
             stack.enter_context(_watch(layer, running, partial(self._give_up, running)))
 

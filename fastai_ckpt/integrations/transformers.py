@@ -10,6 +10,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from ..checkpointer.core import Checkpointer
 from ..checkpointer.step import this_thread
 from ..compat.modules import all_modules
 from ..compat.shadows import wrap_method
+from ..compat.tensors import bytes_of, held_tensors
 from ..errors import CheckpointError
 from .loop import ExtraPasses, LoopCallback
 from .own_switch import OwnSwitch, switched_on
@@ -51,13 +53,14 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
     """
 
     _passes = 0  # forward passes in the running step so far
+    _bare = False  # it was given no limit, and has found a switch
     _in_pass = False  # stays true if the running pass stops recording
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, stack, self._switch = _calling_trainer(), self._begin_fit(), OwnSwitch()
         other = self.strategy.in_place_of_switch()
         if other is not self.strategy and switched_on(all_modules(trainer.model)):
-            self._checkpointer = Checkpointer(other)
+            self._checkpointer, self._bare = Checkpointer(other), True
         wrap_method(trainer, "training_step", functools.partial(self._step, trainer), stack)
         wrap_method(trainer, "evaluate", functools.partial(self._evaluate, trainer), stack)
         wrap_method(trainer, "log", self._log, stack)
@@ -104,6 +107,9 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
 
         if self._in_pass or not (self._on and torch.is_grad_enabled()):
             return forward()
+        if self._loop is not None and self._bare:
+            small = bytes_of(held_tensors(inputs)) <= self._switch.faster_up_to
+            self._loop = replace(self._loop, leaves_switch=small and self._switch.faster_up_to > 0)
         try:
             self._in_pass, self._passes = True, self._passes + 1
             return self._forward(model, in_place_of_switch, inputs, to_loss)

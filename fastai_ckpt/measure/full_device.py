@@ -85,7 +85,8 @@ def explained(workload: Workload, work: Callable[[], _T], has_budget: bool = Fal
     If it `has_budget`, fitting the device wasn't our job, and gradients stay as in plain training.
     """
     with no_torch_function():
-        fresh = [weight for weight in workload.parameters if weight.is_leaf and weight.grad is None]
+        training = [weight for weight in workload.parameters if weight.requires_grad]
+        fresh = [weight for weight in training if weight.is_leaf and weight.grad is None]
     try:
         return work()
     except RuntimeError as caught:

@@ -82,6 +82,7 @@ class Loop:
     loaded: Sequence[Tensor] = ()  # the batch, before callbacks such as MixUp replaced it
     others: Callable[[], list[Tensor]] = list  # what its callbacks hold, such as a teacher
     includes_loss: bool = True  # in the forward pass
+    leaves_switch: bool = False  # the model's own checkpointing runs its layers
     frees_gradients: bool = False  # after each backward pass, since it accumulates none
 
 
@@ -190,7 +191,8 @@ class Workload:
         if (link := self.backend.link) is not None:
             costs.host = Host(link.room(), lambda: link.seconds_per_byte, self.offloads)
         static = self.static_memory()
+        forecast = Forecast(costs, static, self.backend.fragmentation, max(bs, 1))
         # DDP's buckets are never freed, and the passes of one step share its gradients.
         frees = self.loop.frees_gradients and static.gradients <= self.missing_gradients()
-        forecast = Forecast(costs, static, self.backend.fragmentation, max(bs, 1))
-        return replace(forecast, length=self.length, frees_gradients=frees and not self.waits)
+        forecast.length, forecast.on_gpu = self.length, self.backend.runs_ahead
+        return replace(forecast, frees_gradients=frees and not self.waits)

@@ -40,6 +40,7 @@ class Forecast:
     bs: int
     exact: bool = True  # or pieces may round differently
     length: int = 0  # of its sequences, if the batch is of tokens
+    on_gpu: bool = False  # where time is dearer, since the host launches each replay
     frees_gradients: bool = False  # each step starts with none, though they count as static
 
     @functools.cached_property

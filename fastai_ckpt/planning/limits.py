@@ -6,6 +6,7 @@
 __all__ = [
     "below_blocks",
     "if_shorter",
+    "in_time_of_blocks",
     "lowest",
     "refuse_budget",
     "refuse_ratio",
@@ -107,6 +108,17 @@ def within_room(costs: CostModel, room: int, exact: bool, progress: Progress) ->
     costs = plan.costs.with_overhead(np.minimum(room - plan.profile, 0))
     levelled = Simulation(costs, dict(enumerate(plan.fates)))
     return Simulation(plan.costs, dict(enumerate(relaxed(levelled, progress).fates)))
+
+
+# %% ../../nbs/source/06_planning/12_limits.ipynb #a0596273
+def in_time_of_blocks(plan: Simulation, limit: int, progress: Progress) -> Simulation:
+    """`plan`, or if blocks can't keep `limit` either, the leanest in no more time than theirs."""
+    costs, blocks = plan.costs, by_blocks(plan.costs)
+    seconds = max(blocks.seconds, sum(moment.seconds for moment in costs.moments[: costs.turn]))
+    for room in np.linspace(plan.peak, blocks.peak, 6)[1:] if blocks.peak > limit else ():
+        if plan.seconds > seconds:
+            plan = relaxed(plan, progress, int(room))
+    return plan
 
 
 # %% ../../nbs/source/06_planning/12_limits.ipynb #284fbde2

@@ -6,6 +6,7 @@
 __all__ = ["Moves"]
 
 # %% ../../nbs/source/06_planning/06_moves.ipynb #8915ef4e
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Container, Iterator
@@ -51,7 +52,6 @@ class Moves:
 
     def __init__(self, costs: CostModel, progress: Progress) -> None:
         self.costs, self.progress = costs, progress
-        self.simulation = Simulation(costs)
         self.floor = max(costs.needs())  # no fates can do better
         self.reach = 96 + math.isqrt(len(costs.activations))
         self.most_seconds = _MOST_REPLAY * sum(recipe.seconds for recipe in costs.recipes)
@@ -71,6 +71,11 @@ class Moves:
         self.size = len(self.options) - sum(len(b) for blocks in self.kinds for b in blocks[3:])
         self.deadline = 0  # by the clock of the simulation, for the present attempt at a limit
         self.rounds = 0 if self.kinds else min(10_000 // max(self.size, 1), 60)  # of variation
+
+    @functools.cached_property
+    def simulation(self) -> Simulation:
+        """The plan so far. It starts as plain training."""
+        return Simulation(self.costs)
 
     def assign(self, fates: list[Fate]) -> None:
         """Go to another plan."""

@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from ..engine.schedule import KEEP, OFFLOAD, RECOMPUTE_EACH_USE, RECOMPUTE_ONCE
 from .cost_model import CostModel, Packing
+from .effects import Effects
 from .moves import Moves
 from .progress import Progress
 from .simulate import Simulation
@@ -29,7 +30,7 @@ _COUNTS = (3, 4, 6, 8, 12, 16, 24, 32, 48)  # a segment may save one part in so 
 # %% ../../nbs/source/06_planning/09_segments.ipynb #ce442d14
 def _segmented(moves: Moves, segments: Sequence[Hashable], offloading: bool = False) -> Simulation:
     """The plan that keeps what is read outside its own segment. Each recipe has a segment."""
-    plain, fates = moves.simulation, {}
+    plain, fates = Effects(moves.costs), {}
     for index, options in moves.options.items():
         readers, own = plain.readers[index], segments[plain.maker[index]]
         if KEEP not in options or all(segments[reader] == own for reader in readers):
@@ -97,7 +98,7 @@ def _cheapest_cuts(widths: list[int], saved: list[int], most: float) -> list[int
 def by_narrows(costs: CostModel) -> Iterator[Simulation]:
     """Plans that cut where little passes, with ever shorter segments."""
     moves = Moves(costs, Progress())
-    plain, changes, saves = moves.simulation, *([0] * (len(costs.recipes) + 1) for _ in range(2))
+    plain, changes, saves = Effects(costs), *([0] * (len(costs.recipes) + 1) for _ in range(2))
     too_wide = sum(activation.nbytes for activation in costs.activations)
     for index, options in moves.options.items():
         activation, first = costs.activations[index], plain.maker[index] + 1

@@ -24,6 +24,7 @@ from typing import ClassVar, cast
 from fastai_ckpt.planning.limits import (
     below_blocks,
     if_shorter,
+    in_time_of_blocks,
     lowest,
     refuse_budget,
     refuse_ratio,
@@ -58,6 +59,10 @@ Choice = Strategy | str | float | None  # a strategy, or a budget in its place
 _WORTHWHILE = 0.95  # of a plain step's memory
 _CROWDING = 1 / 8  # of the room for a step: what one tensor may take if it could be run by rows
 _CROWDED = 0.5  # of a device: from there up, holes in its allocator may deny a step its room
+_HALF_IS_SLOW = (
+    "Half of a step's memory would take longer than a checkpoint at each block in this model: a "
+    "step takes {:.0%} of a plain one's. If that is too much, pass ratio=0.5."
+)
 _BUDGET_LIKE = re.compile(r"^\s*([\d.]|min|low)", re.IGNORECASE)  # and not the name of a strategy
 # The budgets that need no number, each with the way to its plan.
 AIMS: dict[object, Callable[[CostModel, bool, Progress], Simulation]] = {
@@ -389,9 +394,15 @@ class BestEffort(MemoryAware):
         self, forecast: Forecast, budget: int | None, progress: Progress
     ) -> tuple[Simulation, str]:
         plan, least = within_ratio(forecast, 0.5, progress)
-        if least is None:
+        half, lean = forecast.for_ratio(0.5)[1], plan
+        if least is not None:
+            plan = relaxed(plan, progress) if least < 1 else Simulation(plan.costs)
+        if forecast.on_gpu:
+            plan = in_time_of_blocks(plan, half, progress)
+        if least is None and plan is lean:
             return plan, ""
-        plan = relaxed(plan, progress) if least < 1 else Simulation(plan.costs)
+        if least is None:
+            return plan, _HALF_IS_SLOW.format(plan.peak / plan.costs.plain_profile().max())
         return plan, _why_not_half(forecast, plan, least)
 
 

@@ -20,7 +20,6 @@ from torch import Tensor
 from ...backends.base import Backend
 from ...backends.ledger import Ledger
 from ...backends.registry import HOST
-from ...compat.dispatch import no_torch_function, unobserved
 from ...margins import UNMEASURED_MARGIN
 from ..limit import Limit, Needs
 from ..values import Value
@@ -35,7 +34,7 @@ _numbers = itertools.count()
 #
 # A forward pass is in one of three states. Only `Claim.enter` changes it.
 #
-# 1. PLANNED. Its plan keeps the limit by itself. Nothing is counted, and it may run in a frame.
+# 1. PLANNED. Its plan keeps the limit by itself. Nothing is counted, and little need be recorded.
 # 2. GUARDED. Each new value is counted, and before each op `make_room` drops kept values until the
 #    op fits. A pass comes here if it leaves its path, is larger than the planned one, has to share
 #    the limit with other passes, or runs out of memory; or if its backward pass keeps the graph.
@@ -76,7 +75,6 @@ class Claim:
     position: int = 0  # the op that the forward or the backward pass has come to
     ledger: Ledger = field(default_factory=Ledger)
     held: list["weakref.ref[Value]"] = field(default_factory=list)  # kept, and perhaps droppable
-    complete: Callable[[], list[Value]] | None = None  # `Frame.complete`, if it ran in a frame
     thread: int = field(default_factory=threading.get_ident)
     number: int = field(default_factory=_numbers.__next__)
 
@@ -91,7 +89,6 @@ class Claim:
             self.tally()
         elif state is State.SETTLED:
             self.stop_waiting()
-            self.complete = None
             for value in self.kept():
                 value.recipe = None
         self.state = state
@@ -129,10 +126,6 @@ class Claim:
 
     def kept(self) -> list[Value]:
         """The values that it has in memory now, with their recipes."""
-        if self.complete is not None:
-            with no_torch_function(), unobserved():
-                self.held += map(weakref.ref, self.complete())
-            self.complete = None
         values = {value: None for reference in self.held if (value := reference()) is not None}
         kept = [value for value in values if value.store.tensor is not None]
         self.held = list(map(weakref.ref, kept))

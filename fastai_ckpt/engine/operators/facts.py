@@ -39,6 +39,7 @@ from fastai_ckpt.engine.operators.replayable import (
 from ...backends.registry import HOST, backend_for
 from ...compat.compiler import Region
 from ...compat.dispatch import kernel_of, schema_of
+from ...compat.interceptor import UNMARKED_VIEWS
 from ...compat.tensors import tensors_in
 from .packing import BITS, INT16, INT32, SIGNS, Codec
 from .randomness import dropout_again, with_generator
@@ -53,7 +54,6 @@ _OVERWRITING = {"bernoulli_", "copy_", "exponential_", "fill_", "normal_", "unif
 _FLAGLESS = {"_to_copy", "cat", "copy_", "index", "stack"}  # besides pointwise operators
 _WORKSPACES = {"mkldnn_rnn_layer": 3, "_cudnn_rnn": 3}  # the output that has undefined bytes
 _PACKING = {"bernoulli", "bernoulli_", "max_pool2d_with_indices", "relu", "relu_"}
-_METADATA_ONLY = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "record_stream"}
 # These update their running statistics, at these positions, though their schemas don't say so.
 RUNNING_STATISTICS = {
     "native_batch_norm": (3, 4),
@@ -74,22 +74,15 @@ _BINDINGS: dict[Any, Callable[..., Any]] = {
     aten.convolution.default: torch.convolution,
     aten.cudnn_batch_norm.default: torch.cudnn_batch_norm,
     aten.empty_like.default: torch.empty_like,
-    aten.select.int: torch.select,
     aten.silu.default: torch.nn.functional.silu,
-    aten.unsqueeze.default: torch.unsqueeze,
-    aten.expand.default: Tensor.expand,
     aten.gelu.default: torch.nn.functional.gelu,
     aten.mm.default: torch.mm,
     aten.mul.Tensor: torch.mul,
     aten.native_batch_norm.default: torch.native_batch_norm,
     aten.native_layer_norm.default: torch.native_layer_norm,
-    aten.permute.default: torch.permute,
     aten.relu.default: torch.relu,
     aten.relu_.default: torch.relu_,
-    aten.t.default: torch.t,
     aten.tanh.default: torch.tanh,
-    aten.transpose.int: torch.transpose,
-    aten.view.default: Tensor.view,
 }
 
 _CONDITIONS: dict[str, Callable[[Args, Kwargs], bool]] = {
@@ -112,8 +105,6 @@ class Operator:
     func: Callable[..., Any]
     name: str
     is_view: bool = False
-    only_views: bool = False  # and its result is dense, and it neither detaches nor reshapes
-    detaches: bool = False  # its view shares the version counter, but may outlive its base
     reshapes: bool = False  # it changes a layout in place, and with it the version
     replayable: bool = False
     condition: Callable[[Args, Kwargs], bool] | None = None
@@ -133,6 +124,11 @@ class Operator:
     heavy: bool = False  # it does much work for each byte that it writes
     convolves: bool = False  # it has a large workspace, and cuDNN picks an engine for it
     scratch: bool = False  # a foreign kernel may be about to write into its output
+
+    @property
+    def is_simple(self) -> bool:
+        """Whether a call that is never replayed can run without our knowing."""
+        return not (self.writes or self.statistics or self.random or self.convolves or self.foreign)
 
     def updated_statistics(self, args: Args) -> tuple[int, ...]:
         """The positions of the running statistics that this call updates."""
@@ -224,10 +220,8 @@ def foreign_operator(func: Callable[..., Any], name: str, replayable: bool = Tru
 def _of_aten(func: Any, name: str, writes: tuple[tuple[int, str], ...], makes: bool) -> Operator:
     kernel, tags = _BINDINGS.get(func) or kernel_of(func), func.tags
     reshapes = torch.Tag.inplace_view in tags and not name.startswith("resize")
-    if func.is_view or reshapes or name in _METADATA_ONLY:
-        detaches = name == "detach" or func is aten.view.dtype
-        plain = not (detaches or reshapes or name.startswith(("_conj", "_neg", "_nested")))
-        return Operator(kernel, name, True, plain, detaches, reshapes)
+    if func.is_view or reshapes or name in UNMARKED_VIEWS:
+        return Operator(kernel, name, True, reshapes)
     if LEAVING_GAPS.fullmatch(name):
         kernel = functools.partial(with_zeroed_memory, func)
     in_place = name.endswith("_") and writes == ((0, "self"),)

@@ -20,6 +20,7 @@ __all__ = [
     "allowed",
     "bar",
     "barred",
+    "is_allowed",
     "is_from_kernel_library",
     "name_of",
     "never_replay",
@@ -109,7 +110,7 @@ def is_from_kernel_library(name: str) -> bool:
 
 # %% ../../../nbs/source/04_engine/1_operators/00_replayable.ipynb #86372a16
 def allow_replay(*functions: type[torch.autograd.Function] | str) -> None:
-    """Let these custom autograd functions run again in the backward pass, to save their outputs.
+    """Let these custom functions or operators run again, so that their outputs can be dropped.
 
     Give each one's class, or its name from the plan, such as `"my_kernels::RMSNorm"`. You declare
     that its `forward` has no side effect, and reads only its arguments and PyTorch's generator.
@@ -122,6 +123,12 @@ def allow_replay(*functions: type[torch.autograd.Function] | str) -> None:
                 f"plan, such as 'my_kernels::RMSNorm', not {function!r}."
             )
     allowed.update(names)
+
+
+# %% ../../../nbs/source/04_engine/1_operators/00_replayable.ipynb #a0dd0ed5
+def is_allowed(name: str) -> bool:
+    """Whether the user or its library has declared the function or operator called `name` pure."""
+    return name in allowed or is_from_kernel_library(name)
 
 
 # %% ../../../nbs/source/04_engine/1_operators/00_replayable.ipynb #1af8e0f3

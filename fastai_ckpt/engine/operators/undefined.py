@@ -22,12 +22,13 @@ class _Zeroing(Observer):
 
     def __init__(self, opened: object) -> None:
         super().__init__()
-        self._opened = opened
+        self._opened = str(opened)
         self._as_before = unobserved if is_unobserved() else nullcontext  # for the other modes
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with self._as_before():
-            if func is self._opened and not types:
+            # By name, since an operator that is defined again gets a second object.
+            if str(func) == self._opened and not types:
                 return with_zeroed_memory(call_backend, func, *args, **(kwargs or {}))
             result = func(*args, **(kwargs or {}))
             if "empty" in func.__name__ and type(result) is torch.Tensor:

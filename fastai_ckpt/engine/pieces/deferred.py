@@ -11,7 +11,6 @@ __all__ = [
     "Gradients",
     "Memory",
     "Outline",
-    "any_deferred",
     "before_sum",
     "defer",
     "formula_of",
@@ -67,6 +66,7 @@ from fastai_ckpt.engine.pieces.row_rules import (
 from ...backends.instruments import counting
 from ...backends.registry import is_plain
 from ...compat.autograd import saved_hooks_allowed
+from ...compat.interceptor import intercepted
 from ...compat.observer import hide_from_compiler
 from ...compat.transforms import in_transform
 from ..layouts import Layout, layout_of, on_storage
@@ -267,7 +267,8 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return run(func, args, kwargs or {})
+        result = intercepted(func, args, kwargs or {})
+        return run(func, args, kwargs or {}) if result is NotImplemented else result
 
     # `torch.compile` asks for the rest. A compiled function runs as it would on the whole.
     def __tensor_flatten__(self) -> tuple[list[str], None]:
@@ -302,12 +303,6 @@ def _mapped(change: Callable[[Deferred], Tensor], items: Any) -> Any:
     return change(items) if isinstance(items, Deferred) else items
 
 
-# %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #de7e98cb
-def any_deferred(types: Sequence[type]) -> bool:
-    """Whether a call with arguments of these `types` has a deferred one."""
-    return any(issubclass(kind, Deferred) for kind in types)
-
-
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #ca034bab
 def formula_of(tensor: Tensor) -> Formula:
     """The rows of `tensor`. Those of a large one are taken from its whole storage."""
@@ -328,7 +323,8 @@ def formula_of(tensor: Tensor) -> Formula:
         inner = Source.of(alias(matrix))
     if len(index) == inner.count:
         return inner
-    return Take(len(index), width, inner.dtype, inner.device, inner, index, tensor.is_contiguous())
+    rows = np.arange(index.start, index.stop) if isinstance(index, range) else index
+    return Take(len(rows), width, inner.dtype, inner.device, inner, rows, tensor.is_contiguous())
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/04_deferred.ipynb #31dd5f37
@@ -509,7 +505,8 @@ def _spare(memory: Memory) -> Tensor | None:
         storage = source.tensor.untyped_storage()
         own = [(each, at) for each, at in reads if each.tensor.untyped_storage() is storage]
         in_step = all(
-            each.width == source.width and ((at == rows) | (at < 0)).all() for each, at in own
+            each.width == source.width and (at is rows or ((at == rows) | (at < 0)).all())
+            for each, at in own
         )
         alone = tensors_sharing(storage) == len({id(each.tensor) for each, _ in own})
         read_later = any(each.tensor.untyped_storage() is storage for each in others)

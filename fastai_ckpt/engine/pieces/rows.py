@@ -26,9 +26,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...backends.registry import backend_for
+
 # %% ../../../nbs/source/04_engine/4_pieces/02_rows.ipynb #73a3b1bb
 ALIGNMENT = 16
 _PIECES, _MOST_ELEMENTS = 32, 2**24  # a piece is this share of the rows, and no larger than that
+# Narrow logits, as a segmentation's, are small beside the other activations. A GPU would be done
+# with a small piece of them before the host had launched the next.
+_NARROW, _FEW_PIECES = 256, 8
 Index = NDArray[np.int64]
 
 
@@ -72,6 +77,8 @@ class Formula:
         """The first row of each piece, and the one after its last."""
         widest = max(self.width, *[each.width for each in self.sources() if not each.shared], 1)
         most = min(self.count // _PIECES, _MOST_ELEMENTS // widest)
+        if widest < _NARROW and backend_for(self.device).runs_ahead:
+            most = min(self.count // _FEW_PIECES, _MOST_ELEMENTS // widest)
         # No piece has just one row, whose sum a CPU would share out among its threads.
         starts = range(0, max(self.count - 1, 1), max(most // ALIGNMENT, 1) * ALIGNMENT)
         return list(itertools.pairwise([*starts, self.count]))
@@ -193,10 +200,13 @@ def in_pieces(formula: Formula, into: Tensor | None = None) -> Tensor:
 
 
 # %% ../../../nbs/source/04_engine/4_pieces/02_rows.ipynb #6dbcd266
-def row_numbers(tensor: Tensor) -> Index | None:
+def row_numbers(tensor: Tensor) -> Index | range | None:
     """Which rows of its storage `tensor` reads, if it reads whole rows and in their order."""
     if tensor.dim() < 2 or (width := tensor.shape[-1]) < 2 or tensor.stride(-1) != 1:
         return None
+    if tensor.is_contiguous() and tensor.numel():  # a segmentation has millions of rows
+        first, rest = divmod(int(tensor.storage_offset()), width)
+        return None if rest else range(first, first + tensor.numel() // width)
     numbers, span = np.array([tensor.storage_offset()], np.int64), width
     for size, stride in reversed(list(zip(tensor.shape, tensor.stride(), strict=True))[:-1]):
         if size > 1 and stride < span:

@@ -25,7 +25,7 @@ from ..fingerprints import differ, fingerprint
 from ..guard.room import give_way
 from ..layouts import layout_of
 from ..operators.facts import Args, Kwargs, Operator
-from ..operators.randomness import RandomState
+from ..operators.randomness import RandomState, copy_of_generator
 from ..operators.replayable import bar, barred
 from ..values import Op, resolve
 from .deferring import Deferral
@@ -101,7 +101,7 @@ def drew_alone(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
     assert op.random is not None
     if threading.active_count() == 1:
         return True
-    present, private = op.backend.copy_generator(op.random.generator), op.random.fork()
+    present, private = copy_of_generator(op.random.generator), op.random.fork()
     with unobserved():
         if op.operator.foreign and torch.equal(private.get_state(), present.get_state()):
             return True  # nobody drew

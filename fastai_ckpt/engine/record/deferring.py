@@ -32,7 +32,7 @@ from fastai_ckpt.engine.pieces.deferred import (
 
 from ...backends.registry import backend_for, is_plain
 from ...compat.autograd import active_pack_hook, outside_custom_function
-from ...compat.tensors import base_of, is_weight, tensors_in
+from ...compat.tensors import base_of, is_weight, tensors_in, tensors_sharing
 from ..layouts import copy_of
 from ..operators.facts import Args, Kwargs, Operator, aten, describe
 from ..pieces.row_rules import NotByRowsError
@@ -213,9 +213,13 @@ class _Sources:
 
     def _is_private(self, content: Content) -> bool:
         value, owner = self._tape.storages.find(content.tensor), self._owners.get(content)
-        if value is None or value.external or value in self._tape.saves.exposed:
+        if value is None or value.external or owner is None or owner() is not None:
             return False
-        return owner is not None and owner() is None
+        storage = content.tensor.untyped_storage()  # a detached twin may have outlived its owner
+        ours = [each.tensor for each in self._owners] + tensors_in(value.store.tensor)
+        return tensors_sharing(storage) <= len(
+            {id(t) for t in ours if t.untyped_storage() is storage}
+        )
 
 
 # %% ../../../nbs/source/04_engine/5_record/13_deferring.ipynb #d2d1f0ef
@@ -225,6 +229,7 @@ class Deferrer:
     def __init__(self, tape: Tape, deferral: Deferral, recorder: Any, pack: object) -> None:
         self._tape, self._deferral, self._recorder = tape, deferral, weakref.proxy(recorder)
         self.sources, self._pack, self._evaluating = _Sources(tape), pack, False
+        self.began_at: int | None = None  # the op before which the first formula began
 
     def would_defer(self, tensor: Tensor) -> bool:
         """Whether a copy of `tensor` would be deferred."""
@@ -251,15 +256,18 @@ class Deferrer:
         """Whether our own hooks will save `tensor`, and it is small or an activation."""
         if not is_plain(tensor):
             return False
-        self._tape.catch_up()
         value = self._tape.storages.find(tensor)
+        if value is not None:
+            value.watched = True
         usual = torch.is_grad_enabled() and outside_custom_function() and not self._evaluating
         ours = active_pack_hook() == self._pack
         return usual and ours and (is_small or (value is not None and not value.external))
 
     def run(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         """Defer a call, or record it by rows, or record it on whole tensors."""
-        operator, observe, self._tape.drafting = describe(func), self._recorder.observe, False
+        operator, observe = describe(func), self._recorder.observe
+        if self.began_at is None:
+            self.began_at = self._tape.cursor.count
         plain = [t for t in tensors_in(args) if not isinstance(t, Deferred)]
         memories = [t.memory for t in tensors_in(args) if isinstance(t, Deferred)]
         formulas = [memory.formula for memory in memories if memory.formula]

@@ -24,8 +24,8 @@ from fastai_ckpt.engine.operators.replayable import (
     COMMUNICATING,
     CUSTOM,
     UNDECLARED,
-    allowed,
     barred,
+    is_allowed,
     is_from_kernel_library,
     name_of,
 )
@@ -33,7 +33,8 @@ from fastai_ckpt.engine.operators.replayable import (
 from ...backends.autocast import Autocast
 from ...backends.registry import is_plain
 from ...compat.autograd import is_foreign_function, outside_custom_function
-from ...compat.dispatch import guards, is_unobserved, no_torch_function, unobserved
+from ...compat.dispatch import guards, no_torch_function, unobserved
+from ...compat.interceptor import running
 from ...compat.tensors import has_storage, tensors_in
 from ..fingerprints import differ, fingerprint
 from ..layouts import layout_of, on_storage
@@ -47,7 +48,7 @@ from ..values import Op, Value, View
 from .checks import try_again
 from .recipes import RecipeWriter, backend_of_call
 from .results import BY_PRODUCT, Results
-from .storages import Scratch
+from .storages import UNNEEDED, Scratch
 from .tape import Tape
 from .unseen import UnseenWrites
 
@@ -126,6 +127,15 @@ def _repeats(op: Op, made: Made) -> bool:
     )
 
 
+# %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #f79d59a4
+def _viewed(call: "_Call", outputs: list[Tensor]) -> list[Tensor]:
+    """The arguments that a call has handed back, or of which it has saved a view."""
+    given = list(filter(_is_fit, tensors_in(call.args)))
+    views = outputs + [t for t in call.tensors("to_save") if not any(t is each for each in given)]
+    storages = {id(tensor.untyped_storage()) for tensor in filter(_is_fit, views)}
+    return [tensor for tensor in given if id(tensor.untyped_storage()) in storages]
+
+
 # %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #8ab36a43
 def _left_behind(tape: Tape, call: "_Call", outputs: list[Tensor]) -> Made:
     """Give a value to all that a call has made unrecorded. Return those that a replay makes."""
@@ -136,9 +146,10 @@ def _left_behind(tape: Tape, call: "_Call", outputs: list[Tensor]) -> Made:
     for tensor in new + [t for t in known if t in call.scratch] + call.scratch.alive():
         if storages.find(tensor) is None:
             storages.add(tensor).reason = CUSTOM
+    born = {value for value in storages.values[call.first_value :] if value.reason is not UNNEEDED}
     for position, tensor in enumerate(outputs + call.tensors("to_save")):
         value = storages.find(tensor) if _is_fit(tensor) else None
-        if value and value.index >= call.first_value and not (value.recipe or value.external):
+        if value and value in born and not (value.recipe or value.external):
             # Bookkeeping, such as a seed that is written only under dropout, is simply kept.
             if outputs and 16 * tensor.nbytes < outputs[0].nbytes:
                 value.reason = BY_PRODUCT
@@ -185,8 +196,10 @@ class _Call:
         self.name, self.forward = name, forward
         self.ctx = given[0] if isinstance(given[0], FunctionCtx) else None
         self.args = args = given[self.ctx is not None :]
-        trusted = is_from_kernel_library(name)
-        self.pure = trusted or tape.replays_functions or name in allowed
+        self.pure, trusted = (
+            tape.replays_functions or is_allowed(name),
+            is_from_kernel_library(name),
+        )
         self.fit = self.pure and name not in barred and all(map(_is_fit, args))
         self.zeroed, self.backend = self.fit and not trusted, backend_of_call(args, {})
         self.random = RandomState(self.backend.generator()) if self.fit else None
@@ -241,25 +254,30 @@ class _Calls:
         self._tape, self._recipes, self._results, self._unseen = tape, recipes, results, unseen
 
     def run(self, name: str, forward: Callable[..., Any], given: Args) -> Any:
+        if self._tape.dormant:
+            return forward(*given)
         with no_torch_function():
-            (tape := self._tape).catch_up()
-            call = _Call(tape, name, forward, given)
+            call = _Call(tape := self._tape, name, forward, given)
         outputs = call.run(tape, given)
         if tape.backward.meanwhile is None:  # the pass has stood down
             return outputs
         with no_torch_function(), unobserved():
             for tensor in filter(_is_fit, call.tensors("dirty_tensors")):
                 self._unseen.note_dirty(tensor)
+            for tensor in _viewed(call, results := tensors_in(outputs)):
+                self._unseen.note_custom_view(tensor)
             self._unseen.before_op(call.args, {})
-            made = _left_behind(tape, call, results := tensors_in(outputs))
-            if made or call.scratch.computed.peak or call.scratch.alive():
-                op, tape.drafting = tape.begin(_operator_for(name)), False
+            made = _left_behind(tape, call, results)
+            left = made or call.scratch.computed.peak or call.scratch.alive()
+            if tape.expects(operator := _operator_for(name)) or left:
+                op = tape.begin(operator)
                 op.backend, op.seconds = call.backend, call.seconds
                 op.temporary_bytes = call.scratch.computed.peak
                 is_loss = not (results and results[0].dim())  # whose backward pass comes next
                 if (
                     made
                     and call.fit
+                    and tape.needs_recipe(op)
                     and not is_loss
                     and _can_restore(tape, call.olds, _written[name])
                 ):
@@ -288,13 +306,13 @@ class _Calls:
                 value.born, value.layout, value.reason = op.index, layout_of(tensor), ""
                 value.store = RECOMPUTED
                 self._results.adopt(op, call.args, position, value, tensor, "")
-                if value in tape.saves.of and value.store.tensor is None:
+                if value in tape.saves.of and value.store.tensor is None and value.checked:
                     tape.drops.add(tensor)
             elif tape.claim.guarded:
                 tape.claim.count_new(value)
             if advise and value in made:
                 value.reason = UNDECLARED.format(call.name)
-        tape.cursor.ops.append(op)
+        tape.cursor.add(op)
 
 
 # %% ../../../nbs/source/04_engine/5_record/11_functions.ipynb #47b436ee
@@ -329,7 +347,8 @@ class Functions:
             if torch.compiler.is_compiling() or threading.get_ident() != self._thread:
                 return forward(*args, **kwargs)
             args = made_real(args)  # its kernels may read their memory
-            if kwargs or not args or outside_custom_function() or is_unobserved():
+            hidden = not (interceptor := running()) or not interceptor.is_live()
+            if kwargs or not args or outside_custom_function() or hidden:
                 return forward(*args, **kwargs)
             try:
                 self._thread = None

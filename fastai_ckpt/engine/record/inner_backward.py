@@ -38,10 +38,6 @@ class InnerBackward:
         self._tape = tape
         self._lent: dict[Value, Store] = {}  # each with the store that it had
 
-    def catch_up(self) -> None:
-        """Give each save its value."""
-        self._tape.catch_up()
-
     def fetch(self, value: Value) -> Tensor:
         """A tensor that holds `value`."""
         if (storage := value.origin()) is not None:

@@ -12,18 +12,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastai_ckpt.engine.operators.replayable import (
+    COMMUNICATING,
+    COMPILED,
+    CUSTOM,
+    UNDECLARED,
+    barred,
+    is_allowed,
+)
+
 from ...backends.base import Backend
 from ...backends.registry import HOST, backend_for
 from ...compat.autograd import outside_custom_function
 from ...compat.flags import Flags
+from ...compat.observer import in_foreign_mode, mode_depth
 from ...compat.tensors import is_dense, is_weight, tensors_in
 from ..layouts import fills_storage, layout_of
 from ..operators.facts import Args, Kwargs, Operator
 from ..operators.randomness import RandomState
-from ..operators.replayable import COMMUNICATING, COMPILED, CUSTOM, barred
 from ..values import Blank, Op, Value, View
 from ..weights import Weight
-from .storages import CHECKPOINT
+from .storages import CHECKPOINT, Scratch
 from .tape import Tape
 
 
@@ -51,26 +60,27 @@ def with_blanks(args: Args, positions: tuple[int, ...]) -> list[Any]:
 # %% ../../../nbs/source/04_engine/5_record/06_recipes.ipynb #b18059ed
 def _is_safe_in_custom_function(tape: Tape, operator: Operator, args: Args) -> bool:
     """Foreign kernels write unseen in there, and what they make is not worth holding on to."""
-
-    def is_foreign(tensor: Tensor) -> bool:
-        if (value := tape.storages.find(tensor)) is not None:
-            return value.reason.startswith(CUSTOM)
-        return tape.scratch is not None and tensor in tape.scratch
-
-    if not operator.replayable or operator.scratch:
-        return False
+    sources = [tape.storages.find(tensor) for tensor in tensors_in(args) if is_dense(tensor)]
+    foreign = any(value and value.reason.startswith(CUSTOM) for value in sources)
     # SyncBatchNorm's statistics come from other processes, but they are small.
     exempt = operator.name in ("batch_norm_elemt", COMPILED)
-    return exempt or not any(map(is_foreign, filter(is_dense, tensors_in(args))))
+    return operator.replayable and not operator.scratch and (exempt or not foreign)
 
 
 # %% ../../../nbs/source/04_engine/5_record/06_recipes.ipynb #329a2c42
-def is_scratch_work(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> bool:
+def is_scratch_work(scratch: Scratch, operator: Operator, args: Args, kwargs: Kwargs) -> bool:
     """Whether a call only serves the kernels of a custom function, as an autotuner's calls do."""
-    if tape.scratch is None or _is_safe_in_custom_function(tape, operator, args):
+    reads = any(tensor in scratch for tensor in tensors_in(args))
+    if operator.replayable and not (operator.scratch or reads):
         return False
-    local = all(is_dense(t) and t in tape.scratch for t in operator.written(args, kwargs))
+    local = all(tensor in scratch for tensor in operator.written(args, kwargs))
     return local and not COMMUNICATING.fullmatch(operator.name)
+
+
+# %% ../../../nbs/source/04_engine/5_record/06_recipes.ipynb #d8246d63
+def _is_declared_pure(tape: Tape, name: str, args: Args) -> bool:
+    differentiated = tape.scratch is None and any(t.requires_grad for t in tensors_in(args))
+    return differentiated or tape.replays_functions or is_allowed(name)
 
 
 # %% ../../../nbs/source/04_engine/5_record/06_recipes.ipynb #b9054712
@@ -84,6 +94,10 @@ def obstacle_to(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> s
         return "it was made under no_grad"
     if not operator.replayable:
         return f"{name} can't be replayed"
+    if mode_depth() > tape.modes and in_foreign_mode():
+        return "it was made under a dispatch mode"
+    if operator.foreign and not _is_declared_pure(tape, name, args):
+        return UNDECLARED.format(name)
     if name in barred:
         return barred[name]
     if kwargs and kwargs.get("layout") not in (None, torch.strided):

@@ -6,8 +6,7 @@
 __all__ = ["Recorder"]
 
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #0316283e
-import functools
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,31 +25,30 @@ from fastai_ckpt.engine.record.recipes import (
 )
 
 from ...backends.instruments import Meter, counting
-from ...backends.registry import HOST, is_plain
-from ...compat.dispatch import no_torch_function, unobserved
-from ...compat.observer import Observer
-from ...compat.tensors import is_weight, tensors_in
+from ...backends.registry import is_plain
+from ...compat.dispatch import no_torch_function
+from ...compat.interceptor import Interceptor
+from ...compat.observer import mode_depth
+from ...compat.tensors import tensors_in
 from ..layouts import layout_of
 from ..operators.facts import Args, Kwargs, Operator, describe
 from ..operators.fallbacks import EngineChoice
 from ..operators.randomness import RandomState
 from ..operators.replayable import COMPILED, barred
-from ..pieces.deferred import any_deferred
+from ..pieces.deferred import Deferred
 from ..replay.pending import write_watch
 from ..replay.saves import unpack
 from ..values import Op
 from .checks import DISTURBED, Checks, drew_alone, make_way_after
 from .deferring import NOTHING, Deferral, Deferrer
-from .follower import Follower, can_follow
-from .frame import Frame
 from .functions import Functions
 from .inner_backward import InnerBackward
-from .program import Written, instruction_for, with_outputs
-from .results import Results
+from .results import Results, Written
 from .saver import Saver
+from .storages import UNNEEDED
 from .tape import Tape
 from .unseen import KnownWrites, UnseenWrites
-from .writes import before_view, before_write
+from .writes import before_write
 
 
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #43a08060
@@ -113,45 +111,47 @@ def _written(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> Writ
     return [(t, find(t)) for t in operator.written(args, kwargs) if is_plain(t)]
 
 
-# %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #c2523058
-def _before_view(tape: Tape, unseen: UnseenWrites, operator: Operator, tensor: Tensor) -> None:
-    if is_plain(tensor):
-        if operator.detaches or operator.reshapes:
-            before_view(tape, operator, tensor)
-        if not outside_custom_function():
-            unseen.note_custom_view(tensor)
-
-
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #c9c26de4
-def _stand_in_for_meters(meters: list[Meter]) -> None:
-    """A meter's own mode would send each operator through Python a second time."""
-    while meter := next((each for each in counting.meters if each.step_aside()), None):
-        meters.append(meter)
+class _Meters(list[Meter]):
+    """Those that a recorder counts for, since their own modes would slow each call again."""
+
+    def take_over(self) -> None:
+        while meter := next((each for each in counting.meters if each.step_aside()), None):
+            self.append(meter)
+
+    def hand_back(self) -> None:
+        while self:
+            self.pop().come_back()
+
+    def note(self, operator: Operator, args: Args, result: Any) -> Any:
+        for meter in (
+            () if operator.writes or operator.is_view or operator.name == COMPILED else self
+        ):
+            meter.count_op(operator.name, args, tensors_in(result))
+        return result
 
 
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #db3778ac
 class _Writer:
-    """Runs each op that no follower has run, and puts it on `tape`."""
+    """Runs ops, and puts them on `tape`."""
 
     def __init__(
         self, tape: Tape, keep_all: str, checks: Checks, deferrer: Deferrer, known: KnownWrites
     ) -> None:
         self._tape, self._keep_all, self._checks = tape, keep_all, checks
-        self._sources, self._first_flags = deferrer.sources, dict[object, object]()
+        self._sources = deferrer.sources
         self.recipes, self.unseen = RecipeWriter(tape), UnseenWrites(tape, known)
         self.results = Results(tape, self.unseen)
 
     def record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         self.unseen.before_op(args, kwargs)
-        op, first_slot = (tape := self._tape).begin(operator), len(self._tape.storages.values)
+        op = (tape := self._tape).begin(operator)
         op.backend = backend_of_call(args, kwargs)
         writes = operator.writes or operator.statistics
         written = _written(tape, operator, args, kwargs) if writes else ()
-        obstacle = self._keep_all or obstacle_to(tape, operator, args, kwargs)
+        obstacle = self._keep_all if tape.needs_recipe(op) else UNNEEDED
+        obstacle = obstacle or obstacle_to(tape, operator, args, kwargs)
         obstacle = obstacle or self.recipes.write(op, args, kwargs)
-        instruction = self._is_drafted(op, written) and instruction_for(
-            op, args, kwargs, written, tape.saves.of, first_slot
-        )
         for tensor, old in written:
             self._sources.before_write(tensor)
             before_write(tape, old, tensor)
@@ -160,32 +160,16 @@ class _Writer:
             obstacle = _late_obstacle(op, args, kwargs, result)
         if written:
             self.results.add_written(op, args, written, obstacle)
-        if not operator.in_place:
+        # A custom function's results are known, or they would pass for a foreign kernel's.
+        if not operator.in_place and (obstacle is not UNNEEDED or tape.scratch is not None):
             self.results.add_made(op, args, tensors_in(result), obstacle)
-        instruction = instruction and with_outputs(instruction, op, result, tape.storages.values)
-        if instruction and tape.draft is not None:
-            tape.draft.instructions.append(instruction)
-        else:
-            tape.drafting = False
-        tape.cursor.ops.append(op)
+        tape.cursor.add(op)
         return result
-
-    def _is_drafted(self, op: Op, written: Written) -> bool:
-        """Whether a program has come as far as `op`, with one device, flags and set of weights."""
-        tape = self._tape
-        if not tape.drafting or self._keep_all:
-            return False
-        if any(tape.backward.weights.include(tensor.untyped_storage()) for tensor, _ in written):
-            return False
-        same_flags = not op.func or self._first_flags.setdefault(op.backend, op.flags) is op.flags
-        return same_flags and op.backend in (tape.claim.backend, HOST)
 
 
 # %% ../../../nbs/source/04_engine/5_record/13_recorder.ipynb #6c0c5b20
-class Recorder(Observer):
+class Recorder(Interceptor):
     """Writes this thread's operators to `tape`. `keep_all` is a reason to replay none of them."""
-
-    takes_regions = True
 
     def __init__(
         self,
@@ -196,93 +180,87 @@ class Recorder(Observer):
         known: KnownWrites | None = None,
     ) -> None:
         super().__init__()
-        self._saver, self._meters, self._known = Saver(tape), list[Meter](), known or KnownWrites()
-        self._tape, self._keep_all, self.before_swap = tape, keep_all, self._saver.before_swap
+        self._saver, self._meters, self._tape = Saver(tape), _Meters(), tape
         deferrer = self._deferrer = Deferrer(tape, deferral, self, self._saver.pack)
         self.would_defer, self.abandon = deferrer.would_defer, deferrer.sources.abandon
-        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, self._known)
+        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, known or KnownWrites())
         self._functions = Functions(tape, writer.recipes, writer.results, writer.unseen)
-        self._writer, self._follower = writer, cast(Follower | None, None)
+        self._writer, self._keep_all = writer, keep_all
 
     def start(self) -> None:
-        tape = self._tape
-        if can_follow(tape) and not (self._known.delays or self._known.cycles):
-            self._follower = Follower(tape)
-            tape.expand = functools.partial(self._take_over, self._follower.frame, whole=True)
-            self._saver.by_program = self._follower.saves.pack
-        _stand_in_for_meters(self._meters)
-        write_watch.stop()  # we see the writes ourselves, until this pass waits too
+        self._meters.take_over()
+        if not self._tape.dormant:
+            write_watch.stop()  # we see the writes ourselves, until this pass waits too
+        self._tape.modes = mode_depth()
         super().start()
-        tape.backward.meanwhile = InnerBackward(tape)
+        self._tape.backward.meanwhile = InnerBackward(self._tape)
         push_saved_hooks(self._saver.pack, unpack)
         if not self._keep_all:
             self._functions.start()
-
-    def _take_over(self, frame: Frame, whole: bool) -> None:
-        self._follower = self._saver.by_program = None
-        with no_torch_function(), unobserved():
-            frame.expand(self._tape, whole)
 
     def stop(self) -> None:
         self._functions.stop()
         if active_pack_hook() == self._saver.pack:
             pop_saved_hooks()
         super().stop()
-        while self._meters:
-            self._meters.pop().come_back()
-        self._tape.backward.meanwhile = None
+        self._meters.hand_back()
+        tape, began_at = self._tape, self._deferrer.began_at
+        tape.backward.meanwhile = None
         self._saver.recent.clear()
+        for op in tape.cursor.ops[began_at:][:1] if began_at is not None else ():
+            op.watched = True
         with no_torch_function():
-            if self._follower is not None and self._follower.went_as_planned():
-                (frame := self._follower.frame).let_go()
-                self._take_over(frame, whole=False)
-                self._tape.claim.complete = frame.complete
-            else:
-                self._tape.catch_up()
             self._deferrer.sources.finish()
             self._writer.unseen.finish()
 
-    def __torch_dispatch__(
-        self, func: Any, types: Any, args: Args = (), kwargs: Kwargs | None = None
-    ) -> Any:
-        operator, kwargs = describe(func), kwargs or {}
-        with no_torch_function():
-            if operator.only_views and not types and outside_custom_function():
-                return operator.func(*args, **kwargs)
-            if self._follower and self._follower.resized and not types:
-                self._deferrer.begins(operator, args)  # if it does, that ends the frame
-            if self._follower and not types:
-                result = self._follower.run(operator, args, kwargs)
-                if result is not NotImplemented:
-                    return self._count(operator, args, result) if self._meters else result
-                if operator.detaches and is_weight(args[0]):
-                    return operator.func(*args, **kwargs)
-            self._tape.catch_up()
-            if any_deferred(types) if types else self._deferrer.begins(operator, args):
-                return self._deferrer.run(func, args, kwargs)
-            return self.observe(operator, args, kwargs)
+    def before_swap(self, tensor: Tensor, data: Tensor) -> None:
+        self._saver.before_swap(tensor, data)
+
+    def intercept(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        operator, tape, deferrer = describe(func), self._tape, self._deferrer
+        if tape.dormant:
+            result = operator.func(*args, **kwargs)
+            return self._meters.note(operator, args, result) if self._meters else result
+        if deferrer.began_at is not None:
+            if any(isinstance(each, Deferred) for each in tensors_in((*args, *kwargs.values()))):
+                return deferrer.run(func, args, kwargs)
+        elif tape.skips(operator):
+            return self._skip(operator, args, kwargs)
+        if deferrer.begins(operator, args):
+            return deferrer.run(func, args, kwargs)
+        return self.observe(operator, args, kwargs)
+
+    def _skip(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
+        tape, failures = self._tape, len(self._tape.claim.backend.failures)
+        if tape.drops.dead or self._writer.unseen.due:
+            self._writer.unseen.before_op(args, kwargs)
+        try:
+            result = operator.func(*args, **kwargs)
+        except RuntimeError as error:
+            if not make_way_after(error, tape, operator, args, kwargs, failures):
+                raise
+        else:
+            tape.cursor.count += 1
+            self._saver.recent.clear()
+            return self._meters.note(operator, args, result) if self._meters else result
+        return self.observe(operator, args, kwargs)
 
     def observe(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Run a call, and write it down."""
-        if self._tape.cursor.muted and not torch.is_grad_enabled():
+        tape = self._tape
+        if tape.cursor.muted and not torch.is_grad_enabled():
             return operator.func(*args, **kwargs)
         if operator.is_view:
-            _before_view(self._tape, self._writer.unseen, operator, args[0])
+            if operator.reshapes and is_plain(args[0]):  # which counts as a change to it
+                tape.backward.weights.rescue(args[0].untyped_storage())
             return operator.func(*args, **kwargs)
         if operator.overwrites and _copies_onto_itself(operator, args):
             return args[0]
-        if self._tape.scratch is not None and is_scratch_work(self._tape, operator, args, kwargs):
-            result = operator.func(*args, **kwargs)
-            self._tape.scratch.note(operator, args, result)
-            return self._count(operator, args, result)
-        if operator.convolves:
-            self._saver.release_unread_input(args[0], args[1])
-        result = self._writer.record(operator, args, kwargs)
-        self._saver.recent.clear()
-        return self._count(operator, args, result)
-
-    def _count(self, operator: Operator, args: Args, result: Any) -> Any:
-        for meter in self._meters:
-            if not (operator.writes or operator.name == COMPILED):
-                meter.count_op(operator.name, args, tensors_in(result))
-        return result
+        if tape.scratch is not None and is_scratch_work(tape.scratch, operator, args, kwargs):
+            tape.scratch.note(operator, args, result := operator.func(*args, **kwargs))
+        else:
+            if operator.convolves:
+                self._saver.release_unread_input(args[0], args[1])
+            result = self._writer.record(operator, args, kwargs)
+            self._saver.recent.clear()
+        return self._meters.note(operator, args, result) if self._meters else result

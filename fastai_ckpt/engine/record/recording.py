@@ -27,7 +27,6 @@ from fastai_ckpt.engine.schedule import (
 from ...backends.autocast import Autocast
 from ...compat.autograd import free_without_recursion, next_sequence_nr
 from ...compat.tensors import alias, is_freed, is_shared, version
-from ..fingerprints import fingerprint
 from ..guard.claims import State
 from ..guard.room import plan_fits
 from ..layouts import on_storage
@@ -37,7 +36,6 @@ from ..replay.saves import Save
 from ..stores import RECOMPUTED, Offloaded, Packed
 from ..values import Op, Value
 from .path import Path
-from .program import slot_for
 from .storages import STILL_HELD, Loan
 from .tape import Tape
 
@@ -53,6 +51,7 @@ class Recording:
 
     path: Path  # the expected one itself, if the pass kept to it
     presumed: bool  # some of its boundaries were expected, not seen
+    whole: bool  # it has every op, so it can be measured
     ops: Sequence[Op]
     values: Sequence[Value]
     inputs: Sequence[Value]
@@ -105,9 +104,26 @@ def _cached_casts(values: Sequence[Value]) -> set[Value]:
         op, storage = value.recipe, value.origin()
         if op and storage is not None and op.weights and op.operator.name == "_to_copy":
             casts.add(value)
-            if value.fingerprint is None and value.store.tensor is None:
-                value.fingerprint = fingerprint(storage, value.nbytes)
+            if value.fingerprint is None and value.store.tensor is None and value.checked:
+                value.fingerprint = value.fingerprint_on(storage)
     return casts
+
+
+# %% ../../../nbs/source/04_engine/5_record/15_recording.ipynb #19ec8c95
+def _path_taken(tape: Tape, saves: list[Save]) -> Path:
+    """The expected path itself, if the pass has kept to it."""
+    cursor, path = tape.cursor, tape.path
+    if tape.storages.numbered and not tape.dormant:
+        taken = hash((*cursor.trail, *[save.value and save.signs_only for save in saves]))
+    elif path and tape.dormant:
+        return path
+    else:  # it has only counted what it skipped
+        same = path and (cursor.count, cursor.saves) == (len(path.operators), path.saves)
+        taken = path.hash if path and same else -1
+    if path is not None and path.hash == taken:
+        return path
+    tape.leave_path()
+    return Path([op.operator for op in cursor.ops], cursor.boundaries, taken, cursor.saves)
 
 
 # %% ../../../nbs/source/04_engine/5_record/15_recording.ipynb #0c104d41
@@ -115,25 +131,16 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
     """Take stock at the end of the forward pass. If `cautious`, autocast may outlast the step."""
     cursor, storages, saves = tape.cursor, tape.storages, tape.saves.alive()
     free_without_recursion([output.grad_fn for output in outputs], tape.first_node)
-    if (program := tape.draft) is not None:
-        program.slots[:] = [slot_for(value, tape.saves.of) for value in storages.values]
     casts = set() if cautious else _cached_casts(storages.values)
     for save in saves:
-        save.watch()
         if save.value not in casts:
             _keep_what_is_held(tape, save)
     saved = {save.value for save in saves if save.value is not None}
-    signs = [save.value and save.signs_only for save in saves]
-    # A pass that is still in its frame has kept to its program, and most of it isn't on the tape.
-    taken = tape.path.hash if tape.path and tape.expand else hash((*cursor.trail, *signs))
-    if (path := tape.path) is None or path.hash != taken:
-        tape.leave_path()
-        path = Path([op.operator for op in cursor.ops], cursor.boundaries, taken, program)
-    claim = tape.claim
-    claim.position, claim.replays_left = len(path.operators), _THRASHING * len(path.operators)
+    path, claim = _path_taken(tape, saves), tape.claim
+    claim.position, claim.replays_left = cursor.count, _THRASHING * cursor.count
     if claim.guarded or claim.limit is None:
         claim.saved = sum(value.nbytes for value in saved)
-    if claim.limit is not None and not claim.measured:
+    if claim.limit is not None and not claim.measured and (storages.numbered or claim.guarded):
         largest = max([v.nbytes for v in storages.values if not v.external] + [1])
         claim.size, claim.scale = sorted([claim.size, largest / claim.limit.step.largest])
         # Its largest value may be one that never changes, such as a cast of a weight.
@@ -146,6 +153,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
     return Recording(
         path,
         cursor.presumed,
+        storages.numbered and not tape.dormant,
         cursor.ops,
         storages.values,
         storages.inputs,

@@ -7,7 +7,7 @@ __all__ = ["Tape"]
 
 # %% ../../../nbs/source/04_engine/5_record/03_tape.ipynb #628a9bf4
 import weakref
-from collections.abc import Callable, Container
+from collections.abc import Container, Iterable
 
 from torch import Tensor
 
@@ -20,24 +20,31 @@ from ..replay.saves import SaveLog
 from ..schedule import KEEP, OFFLOAD, PACK, Schedule
 from ..stores import RECOMPUTED
 from ..values import Op, Value
-from .path import Cursor, Path
-from .program import Program
+from .path import Cursor, Path, Shortcuts
 from .storages import Drops, Scratch, Storages
 from .undo import UndoLog
 
 
+# %% ../../../nbs/source/04_engine/5_record/03_tape.ipynb #6d125f7f
+def _release(values: Iterable[Value]) -> None:
+    """Hold no activation, since autograd has saved none: so far, the pass is a frozen body."""
+    for value in values:
+        if not value.external:
+            value.store = RECOMPUTED
+
+
 # %% ../../../nbs/source/04_engine/5_record/03_tape.ipynb #695df54b
 class Tape:
-    """One forward pass. For as long as it keeps to `path`, its values follow `schedule`.
-
-    Elsewhere it keeps what autograd saves if the guard watches its `claim`, and otherwise nothing.
-    """
+    """One forward pass. For as long as it keeps to `path`, its values follow `schedule`."""
 
     def __init__(
         self, path: Path | None = None, schedule: Schedule | None = None, claim: Claim | None = None
     ) -> None:
         self.path, self.schedule = path, schedule or Schedule()
         self.known: Container[Operator] = ()  # operators that need no checks on another path
+        self.shortcuts: Shortcuts | None = None  # of its path
+        self.skipping = False  # it records only the ops that those name
+        self.dormant = 0  # unless 0, it records nothing until autograd has saved this many bytes
         self.scratch: Scratch | None = None  # while a custom function runs
         self.replays_functions = False  # the user has declared those that are called now pure
         self.outside_writes = 0  # by its ops, to tensors that are older than it
@@ -45,36 +52,40 @@ class Tape:
         self.storages, self.saves = Storages(self.cursor), SaveLog()
         self.claim, self.drops = self.backward.claim, Drops()
         self.undo_log: UndoLog | None = None
+        self.modes = 0  # dispatch modes that were active before it began, as they will be later
         self.first_node, self.segment = next_sequence_nr(), 0
-        self.draft = None if path else Program([], [], [])  # for later passes on a new path
-        self.drafting = path is None  # every op so far has been routine
-        self.expand: Callable[[], None] | None = None  # while a frame has a part of the pass
 
-    def catch_up(self) -> None:
-        """Make sure that the whole pass so far is on the tape, and that the rest will be."""
-        if self.expand is not None:
-            self.expand()
-            self.expand = self.claim.complete = None
+    def skips(self, operator: Operator) -> bool:
+        """Whether `operator` comes next, and need only be counted."""
+        if not (self.skipping and self.shortcuts) or self.scratch is not None or self.cursor.muted:
+            return False
+        return self.shortcuts.skipped[self.cursor.count] is operator
+
+    def expects(self, operator: Operator) -> bool:
+        """Whether `operator` comes next on its path."""
+        operators, index = self.path.operators if self.path else (), self.cursor.count
+        return index < len(operators) and operators[index] is operator
 
     def begin(self, operator: Operator) -> Op:
         """The op that is about to run. It joins the tape once it has."""
-        cursor, path, claim = self.cursor, self.path, self.claim
-        cursor.advance()
-        index = len(cursor.ops)
-        if path and (index >= len(path.operators) or path.operators[index] is not operator):
-            self.leave_path()
-        if self.path is None:
+        (cursor := self.cursor).advance()
+        if not self.expects(operator):
+            if self.path is not None:
+                self.leave_path()
             cursor.checking |= operator not in self.known
         if cursor.segment != self.segment and not (self.saves.of or self.backward.bookmarks):
             self.segment = cursor.segment
-            if self.storages.release_checkpoints():  # so far, a frozen body
-                self.draft = None
-        if claim.guarded:
-            claim.position = index
+            _release(() if self.skipping else self.storages.current.values())
+        if (claim := self.claim).guarded:
+            claim.position = cursor.count
             make_room(claim, claim.scaled(needs_of(claim, cursor.block).forward))
         cursor.trail.append(operator)
-        freed, place = len(self.storages.freed), index - cursor.block_start
-        return Op(operator, index, cursor.block, freed, place)
+        freed, place = len(self.storages.freed), cursor.count - cursor.block_start
+        return Op(operator, cursor.count, cursor.block, freed, place)
+
+    def needs_recipe(self, op: Op) -> bool:
+        """Whether `op` may be replayed."""
+        return not (self.skipping and self.shortcuts) or op.index in self.shortcuts.recorded
 
     def place(self, value: Value, tensor: Tensor) -> None:
         """Keep, pack or offload a new value if the schedule says so."""
@@ -83,16 +94,15 @@ class Tape:
             claim.count_new(value)
         if self.path is not None and size != value.nbytes:
             self.resize(value.nbytes / max(size, 1))
-        if self.path is not None and value.recipe is not None:
-            fate = self.schedule.fates.get(value.index)
-            if fate is KEEP:
-                value.hold(tensor)
-                claim.held.append(weakref.ref(value))
-            elif fate is PACK or fate is OFFLOAD:
-                value.put_away(fate, tensor)
-                claim.ledger.add(value.store, value.store.nbytes)
-                if fate is OFFLOAD and value.store is RECOMPUTED:  # the plan has counted on it
-                    self.guard(measured=False)
+        fate = self.schedule.fates.get(value.index) if self.path and value.recipe else None
+        if fate is KEEP:
+            value.hold(tensor)
+            claim.held.append(weakref.ref(value))
+        elif fate is PACK or fate is OFFLOAD:
+            value.put_away(fate, tensor)
+            claim.ledger.add(value.store, value.store.nbytes)
+            if fate is OFFLOAD and value.store is RECOMPUTED:  # the plan has counted on it
+                self.guard(measured=False)
 
     def resize(self, growth: float) -> None:
         """Some value is `growth` times its planned size."""
@@ -101,7 +111,7 @@ class Tape:
 
     def guard(self, measured: bool = True) -> None:
         """The plan alone may not keep the limit from here on. The pass may not be as `measured`."""
-        self.catch_up()
+        self.skipping = False
         (claim := self.claim).measured &= measured
         if claim.limit is not None and not claim.guarded:
             claim.enter(State.GUARDED)
@@ -111,15 +121,12 @@ class Tape:
 
     def leave_path(self) -> None:
         """The forward pass is not the planned one."""
-        self.catch_up()
         self.path, self.claim.trusted = None, False
-        self.cursor.checking |= bool(self.saves.exposed)
         self.cursor.detour()
         self.guard(measured=False)
 
     def release(self) -> None:
         """Let go of everything, so that only what autograd's saves lead to stays alive."""
-        self.draft = self.expand = None
         self.cursor.ops.clear()
         self.storages.clear()
         self.saves, self.undo_log, self.backward = SaveLog(), None, Backward()

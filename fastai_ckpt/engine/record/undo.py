@@ -56,9 +56,9 @@ class UndoLog:
         self.nbytes += sum(copy.nbytes for _, copy in self._groups)
         return {id(each) for group, _ in self._groups for each in group}
 
-    def before_write(self, tensor: Tensor) -> None:
+    def before_write(self, tensor: Tensor, only_small: bool = False) -> None:
         """Copy the storage of `tensor`, unless that has been done."""
-        if id(tensor) in self._small_buffers:
+        if id(tensor) in self._small_buffers or only_small:
             return
         if (key := id(storage := tensor.untyped_storage())) not in self._originals:
             self._originals[key] = tensor, copy_of(tensor)

@@ -15,9 +15,8 @@ import torch
 from torch import Tensor
 
 from ...backends.registry import is_plain
-from ...compat.autograd import outside_custom_function
 from ...compat.tensors import tensors_in, tensors_sharing
-from ..fingerprints import Pair, differ, fingerprint
+from ..fingerprints import Pair, differ
 from ..layouts import on_storage
 from ..operators.facts import Args, Kwargs, Operator
 from ..operators.replayable import CUSTOM
@@ -75,18 +74,18 @@ class UnseenWrites:
 
     def __init__(self, tape: Tape, known: KnownWrites) -> None:
         self._tape, self._known, self._collected_in = tape, known, 0
-        self._due: dict[int, list[Value]] = defaultdict(list)  # by the op after their write
+        self.due: dict[int, list[Value]] = defaultdict(list)  # by the op after their write
         self._written: list[tuple[Value, torch.UntypedStorage]] = []
 
     def note_new(self, value: Value, tensor: Tensor) -> None:
         """A recipe has just made `value`, which `tensor` holds."""
         if self._known.delays and (delay := self._known.delays.get(_site(value))):
-            self._due[value.born + delay].append(value)
+            self.due[value.born + delay].append(value)
         if self._tape.cursor.checking:
             value.fingerprint = value.fingerprint_of(tensor)
 
     def note_custom_view(self, tensor: Tensor) -> None:
-        """A custom autograd function takes a view of `tensor`."""
+        """A custom autograd function hands back or saves a view of its argument `tensor`."""
         if (value := self._tape.storages.find(tensor)) and value.recipe:
             if self._tape.cursor.checking and value.fingerprint is not None:
                 self._known.viewed.add(_site(value))
@@ -103,14 +102,13 @@ class UnseenWrites:
         tape = self._tape
         if tape.path is None and self._known.delays:  # its writes may be at other places
             tape.cursor.checking = True
-        if self._due:
-            self._expect(self._due.pop(len(tape.cursor.ops), ()))
+        if self.due:
+            self._expect(self.due.pop(tape.cursor.count, ()))
         if tape.cursor.checking:
             for tensor in filter(is_plain, tensors_in((*args, *kwargs.values()))):
                 if value := tape.storages.find(tensor):
                     self._look_at(value, tensor.untyped_storage())
-        # What the collector calls would pass for a side effect of a custom function.
-        if self._collected_in != tape.cursor.block_start and outside_custom_function():
+        if self._collected_in != tape.cursor.block_start:
             self._collected_in = tape.cursor.block_start
             _collect_garbage(tape, self._known)
         if tape.drops and not tape.cursor.any_side_stream():
@@ -120,8 +118,8 @@ class UnseenWrites:
 
     def finish(self) -> None:
         """The forward pass is over."""
-        while self._due:
-            self._expect(self._due.popitem()[1])
+        while self.due:
+            self._expect(self.due.popitem()[1])
         _collect_garbage(self._tape, self._known)
         self._tape.drops.release_all(self._last_look)
         self._follow_written()
@@ -134,8 +132,8 @@ class UnseenWrites:
     def _look_at(self, value: Value, storage: torch.UntypedStorage) -> None:
         if value.recipe is None or value.fingerprint is None:
             return
-        if differ(value.fingerprint, fingerprint(storage, value.nbytes)):
-            self._known.delays[_site(value)] = len(self._tape.cursor.ops) - value.born
+        if differ(value.fingerprint, value.fingerprint_on(storage)):
+            self._known.delays[_site(value)] = self._tape.cursor.count - value.born
             self._written.append((value, storage))
 
     def _last_look(self, storage: torch.UntypedStorage) -> bool:
@@ -149,16 +147,16 @@ class UnseenWrites:
         ):
             return True
         if value.fingerprint is None:
-            value.fingerprint = fingerprint(storage, value.nbytes)
+            value.fingerprint = value.fingerprint_on(storage)
         elif tape.cursor.checking:
             self._look_at(value, storage)
         else:  # it was packed when it was made, and may never be rebuilt
-            pair = value.fingerprint, fingerprint(storage, value.nbytes), op.operator.name, op.block
-            tape.backward.unverified.append(Pair(*pair))
+            pair = value.fingerprint, value.fingerprint_on(storage), op.operator.name, op.block
+            tape.backward.unverified.append(Pair(*pair, bool(value.turn)))
         return True
 
     def _follow_written(self) -> None:
         # In one order, so that a pass that finds them and one that expects them number alike.
-        self._written.sort(key=lambda written: written[0].index, reverse=True)
+        self._written.sort(key=lambda written: written[0].born, reverse=True)
         while self._written:
             _start_over(self._tape, *self._written.pop())

@@ -30,7 +30,7 @@ from ...compat.dispatch import is_unobserved, no_torch_function
 from ...compat.tensors import version
 from ...compat.writes import WriteWatch
 from ...errors import RoundingWarning
-from ..fingerprints import Pair, compare, verify_now
+from ..fingerprints import Pair, compare, read_verdicts, verify_now
 from ..guard.claims import Claim, State
 from ..guard.room import look_at_device, note_room, plan_fits
 from ..layouts import Layout, copy_of
@@ -162,6 +162,7 @@ write_watch = WriteWatch(_before_write, is_waiting, undeclared=RUNNING_STATISTIC
 # %% ../../../nbs/source/04_engine/3_replay/01_pending.ipynb #d7185245
 def note_step(tensors: Iterable[Tensor]) -> None:
     """Make pending backward passes refuse to replay with `tensors`, which are being stepped."""
+    read_verdicts(wait=False)
     if not pending:
         return
     verify_now()

@@ -40,8 +40,8 @@ def _refuse_changed(shape: Iterable[int], block: str, stepped: bool) -> NoReturn
     what = f"of shape {list(shape)}, used in {block!r},"
     if stepped:
         raise CheckpointError(
-            f"Weights {what} were stepped by an optimizer between the forward pass and its "
-            "backward pass, which needs their old values. Call backward() before step()."
+            f"Weights {what} were stepped by an optimizer, or updated by hand, between the forward "
+            "pass and its backward pass, which needs their old values. Call backward() first."
         )
     raise CheckpointError(
         f"A tensor {what} was changed in place after the forward pass, and the backward pass "
@@ -136,7 +136,7 @@ def _run(
     else:
         made = op.call(bases) if guard is None else _guarded_call(op, bases, guard, todo)
     results = tensors_in(made) if target is None else [bases[target]]
-    for meter in counting.meters or ():
+    for meter in () if op.backend.runs_ahead else counting.meters:
         meter.count_op(op.operator.name, resolve(op.args[:2], bases), results)
     if op.fingerprint is not None:
         first = fingerprint(results[0].untyped_storage(), results[0].nbytes)
@@ -148,7 +148,7 @@ def _run(
         tensor = results[position]
         if value.fingerprint is not None and position != op.operator.workspace:
             rebuilt = value.fingerprint_of(tensor)
-            compare(Pair(value.fingerprint, rebuilt, op.operator.name, op.block))
+            compare(Pair(value.fingerprint, rebuilt, op.operator.name, op.block, bool(value.turn)))
         if value.fate is PACK or value.fate is OFFLOAD:
             value.put_away(value.fate, tensor)
         elif on_hold is not None and value.fate is not RECOMPUTE_EACH_USE:

@@ -25,7 +25,7 @@ from fastai_ckpt.compat.autograd import (
 
 from ...compat.dispatch import in_vmap, no_torch_function
 from ...compat.observer import Observer
-from ...compat.tensors import alias, base_of, version, witness
+from ...compat.tensors import alias, base_of, version
 from ...errors import CheckpointError
 from ..fingerprints import Pair, compare
 from ..guard.claims import Claim, needs_of
@@ -72,7 +72,6 @@ class Save:
     # A pass makes hundreds, and most only hold a tensor, so the rest has defaults on the class.
     value: Value | None = None  # if it is an activation
     layout: Layout | None = None
-    unwatched: "weakref.ref[Tensor] | None" = None  # the activation, until it needs a witness
     position: int = 0  # the op that saved it
     blank: Blank | None = None  # replaces `value` if backward wants only its shape
     unread: int | None = None  # and then, the index of that value
@@ -91,18 +90,11 @@ class Save:
         self.tensor = self.witness = tensor  # if it is simply held; and what has its version
         self.version = 0 if tensor is None else version(tensor)
 
-    def watch(self) -> None:
-        """Follow the version from now on. Most saved tensors die unchanged, and never need to."""
-        if self.unwatched is not None and (original := self.unwatched()) is not None:
-            self.witness, self.version = witness(original), version(original)
-        self.unwatched = None
-
     def hold_original(self) -> None:
         """Autograd holds an op's input itself, and so sees `tensor.data = ...`. Do as it does."""
         tensor = self.original() if self.original is not None else None
         if tensor is None or self.snapshot is not None or self.value is None:
             return
-        self.watch()
         if self.witness is None or version(self.witness) == self.version:
             makers = filter(None, [tensor.grad_fn, base_of(tensor).grad_fn])
             if not any(save is self for node in makers for save, _ in packed_by(node)):
@@ -180,8 +172,6 @@ def unpack(save: Save) -> Tensor:
         return save.tensor
     if save.blank is not None:
         return save.blank.make()
-    if save.value is None:
-        backward.meanwhile.catch_up()
     value = save.value
     assert value is not None and save.layout is not None
     if value.lent is not None:
@@ -195,7 +185,11 @@ def unpack(save: Save) -> Tensor:
     else:
         base = backward.rebuild(value)
     if save.snapshot is not None:
-        compare(Pair(save.snapshot, value.fingerprint_of(base), "the head", save.block))
+        compare(
+            Pair(
+                save.snapshot, value.fingerprint_of(base), "the head", save.block, bool(value.turn)
+            )
+        )
     if (save.read_before or save.saved_before) and is_foreign(running_node()):
         _lend(save, value, base)
     return value.view(base, save.layout)
@@ -227,13 +221,10 @@ class SaveLog:
 
     def __init__(self) -> None:
         self.of: dict[Value, list[weakref.ref[Save]]] = {}
-        self.exposed: set[Value] = set()  # values that may change without their original tensor
         self._all: list[weakref.ref[Save]] = []
 
-    def add(self, save: Save, value: Value, watch: bool) -> None:
+    def add(self, save: Save, value: Value) -> None:
         """Note that autograd holds `save` for `value`."""
-        if watch or value in self.exposed:
-            save.watch()
         self._all.append(reference := weakref.ref(save))
         self.of.setdefault(value, []).append(reference)
 
@@ -242,17 +233,8 @@ class SaveLog:
         saves = [reference() for reference in self.of.get(value, ())]
         return [save for save in saves if save and save.value is value]
 
-    def expose(self, value: Value) -> None:
-        """Watch the saves of `value`, those to come too."""
-        if value not in self.exposed:
-            self.exposed.add(value)
-            for save in self.saves_of(value):
-                save.watch()
-
     def overwrite(self, old: Value, new: Value) -> None:
         """Plain autograd would see the new content too, if its version check lets it."""
-        if old in self.exposed:
-            self.exposed.add(new)
         if old in self.of:
             self.of[new] = self.of[old]
             for save in self.saves_of(old):

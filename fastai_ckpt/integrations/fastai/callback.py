@@ -179,8 +179,8 @@ class GradientCheckpointCallback(_Checkpointing):
     `budget`, `ratio`, `exact` and `offload` are those of `MemoryAware`. A budget may come first:
     `GradientCheckpointCallback("6GB")`. With no strategy and no limit it
     governs the checkpointing that the learner already has, or else aims at half the memory, or at
-    what the device holds if that is less. Where half is out of reach it warns, and takes the least
-    that it can. Set `enabled` at any time: it acts from the next forward pass. Without
+    what the device holds if that is less. Where half is out of reach it warns, and comes as near
+    as it can. Set `enabled` at any time: it acts from the next forward pass. Without
     `log_memory`, the history has no memory figures.
     """
 

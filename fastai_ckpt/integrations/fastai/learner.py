@@ -55,7 +55,7 @@ def _with_events(
     def run() -> None:
         original(f, event_type, *args, **kw)
 
-    if event_type not in ("fit", "batch", "backward") or not (ours := callbacks_of(learn)):
+    if event_type not in ("fit", "batch", "backward", "step") or not (ours := callbacks_of(learn)):
         return run()
     check_torch()
     if event_type == "batch":

@@ -1,4 +1,4 @@
-"""Steady passes run by their program, and can become a tape at any point."""
+"""Steady passes record only what they replay, and can start to record the rest at any point."""
 
 import gc
 import itertools
@@ -15,9 +15,13 @@ from fastai_ckpt import (
     MemoryAware,
     Uniform,
 )
-from fastai_ckpt.engine.record.follower import Follower
-from fastai_ckpt.engine.record.tape import Tape
+from fastai_ckpt.checkpointer.scheduler import Steadiness
+from fastai_ckpt.engine.record.path import Cursor
+from fastai_ckpt.engine.record.recorder import Recorder
 from fastai_ckpt.engine.replay.pending import pending
+from fastai_ckpt.engine.schedule import Fate
+from fastai_ckpt.engine.values import Op
+from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
     Lambda,
     assert_nothing_left_on,
@@ -26,6 +30,8 @@ from tests.helpers import (
     loss_of,
     mlp,
     replaying,
+    run_python,
+    step_peak,
     train,
 )
 from tests.learners import image_learner
@@ -57,53 +63,94 @@ def transformer():
 
 @pytest.fixture
 def recorded(monkeypatch):
-    """Every operator that the recorder, and not a follower, has had to run."""
+    """Every op that has been given a recipe."""
 
-    def begin(tape, operator):
-        operators.append(operator)
-        return original(tape, operator)
+    def add(cursor, op):
+        ops.extend([op.index] * (op.func is not None))
+        return original(cursor, op)
 
-    operators, original = [], Tape.begin
-    monkeypatch.setattr(Tape, "begin", begin)
-    return operators
+    ops, original = [], Cursor.add
+    monkeypatch.setattr(Cursor, "add", add)
+    return ops
+
+
+@pytest.mark.parametrize("strategy", [Uniform(2), MemoryAware("low"), BestEffort()], ids=repr)
+@pytest.mark.parametrize("make", [convnet, transformer])
+def test_a_steady_pass_records_only_what_it_replays(make, strategy, recorded, monkeypatch):
+    def call(op, bases):
+        replayed.add(op.index)
+        return original(op, bases)
+
+    replayed, original, model = set(), Op.call, wrapped(strategy)(make())
+    batch = torch.randn(8, 3, 16, 16) if make is convnet else torch.randn(8, 64, 16)
+    for _ in range(2):
+        loss_of(model(batch)).backward()
+    at_first = len(recorded) / 2
+    recorded.clear()
+    monkeypatch.setattr(Op, "call", call)
+    loss_of(model(batch)).backward()
+    fates = model._checkpointer.scheduler.cache.entries[0].schedule.fates
+    assert 0 < len(recorded) <= at_first - strategy.plans
+    # A value that is packed gets a recipe too, in case packing it fails.
+    assert set(recorded) == replayed or Fate.PACK in fates.values()
 
 
 @each_strategy
-@pytest.mark.parametrize("make", [convnet, frozen_convnet])
-def test_a_steady_pass_records_nothing(make, strategy, recorded):
-    def step(model):
-        recorded.clear()
-        return images(model)
-
-    assert_trains_alike(make, wrapped(strategy), step, steps=4)
-    assert not recorded
+def test_a_frozen_convolution_holds_no_input_in_a_steady_pass(strategy):
+    model, batch = wrapped(strategy)(frozen_convnet()), torch.randn(8, 3, 16, 16)
+    assert_trains_alike(frozen_convnet, wrapped(strategy), images)
+    assert step_peak(model, batch) <= model.plan.peak_bytes
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
-def test_one_program_serves_changing_lengths(strategy, recorded):
+def test_the_same_shortcuts_serve_changing_lengths(strategy, recorded):
     def step(model):
         recorded.clear()
-        loss = loss_of(model(torch.randn(4, next(lengths), 16)))
+        loss = loss_of(model(torch.randn(8, next(lengths), 16)))
         counts.append(len(recorded))
         return loss
 
     counts, lengths = [], itertools.cycle([64, 64, 64, 33, 48, 40])
     assert_trains_alike(transformer, wrapped(strategy), step, steps=6)
-    assert counts[6] and not any(counts[8:])
+    assert counts[6] - strategy.plans >= counts[8] > 0 and len(set(counts[8:])) == 1
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
-def test_the_recorder_can_take_over_at_any_op(strategy, monkeypatch):
-    def run(follower, *call):
-        if len(follower.frame.calls) == len(handed_over):
-            handed_over.append(call[0].name)
-            return NotImplemented
-        return original(follower, *call)
+@pytest.mark.parametrize("how", ["guard", "leave_path"])
+def test_the_shortcuts_can_end_at_any_op(how, strategy, monkeypatch):
+    def intercept(recorder, func, *call):
+        tape = recorder._tape
+        if tape.skipping and tape.cursor.count == len(ended_at):
+            ended_at.append(func.overloadpacket.__name__)
+            tape.cursor.advance()
+            getattr(tape, how)()
+        return original(recorder, func, *call)
 
-    handed_over, original = [], Follower.run
-    monkeypatch.setattr(Follower, "run", run)
-    assert_trains_alike(lambda: convnet(depth=3), wrapped(strategy), images, steps=40)
-    assert {"convolution", "relu_", "add", "addmm"} <= set(handed_over)
+    ended_at, original = [], Recorder.intercept
+    monkeypatch.setattr(Recorder, "intercept", intercept)
+    monkeypatch.setattr(Steadiness, "steady", True)
+    assert_trains_alike(
+        lambda: convnet(depth=3), wrapped(strategy), images, steps=45 if how == "guard" else 90
+    )
+    assert {"convolution", "relu_", "add", "addmm"} <= set(ended_at)
+
+
+def test_where_the_dispatch_key_is_taken_a_mode_does_the_same():
+    run_python("""
+        import torch
+        from fastai_ckpt import MemoryAware
+        from tests.helpers import assert_trains_alike, convnet
+        from tests.test_steady import images, wrapped
+
+        library = torch.library.Library("_", "IMPL")
+        library.fallback(torch.library.fallthrough_kernel, "Fake")
+        depths = []
+        torch.nn.modules.module.register_module_forward_hook(
+            lambda *_: depths.append(torch._C._len_torch_dispatch_stack())
+        )
+        assert_trains_alike(convnet, wrapped(MemoryAware("low")), images)
+        assert max(depths) == 1
+    """)
 
 
 def twice(model):
@@ -191,17 +238,12 @@ def rows(model):
     return loss_of(model(torch.randn(512, 64)))
 
 
-def test_buffers_that_are_written_in_a_list_are_left_to_the_recorder(recorded):
+def test_buffers_may_be_written_in_a_list():
     def decay(self, x):
         torch._foreach_mul_([self.mean, self.spread], 0.9)
         return self.second(self.first(x).sin())
 
-    def step(model):
-        recorded.clear()
-        return rows(model)
-
-    assert_trains_alike(lambda: blocks_of(decay, mean=4, spread=4), wrapped(Uniform(2)), step)
-    assert recorded[0].name == "_foreach_mul_"
+    assert_trains_alike(lambda: blocks_of(decay, mean=4, spread=4), wrapped(Uniform(2)), rows)
 
 
 @each_strategy
