@@ -7,12 +7,12 @@ import importlib
 from typing import TYPE_CHECKING
 
 from .aliases import register_aliases
-from .engine.operators.replayable import allow_replay, never_replay
 from .errors import BudgetError, CheckpointError, CheckpointWarning, RoundingWarning
 from .integrations.fastai import finder as _finder  # noqa: F401  (it adds Learner.memory_find)
 from .integrations.fastai.callback import GradientCheckpointCallback
 from .manager import CheckpointManager
 from .module import CheckpointModule
+from .operators.purity import allow_replay, never_replay
 from .pipeline import GradientCheckpointWrapper
 from .report.finder import MemoryReport
 from .report.plan import Plan
@@ -22,8 +22,13 @@ from .strategies.memory_aware import MemoryAware
 
 if TYPE_CHECKING:
     from .cli.check import check
-    from .integrations.fastai.architectures import layer_config
-    from .integrations.fastai.vision import cnn_learner, create_body, unet_learner, vision_learner
+    from .integrations.fastai.vision import (
+        cnn_learner,
+        create_body,
+        layer_config,
+        unet_learner,
+        vision_learner,
+    )
 
 __version__ = "0.3.0"
 
@@ -58,9 +63,8 @@ __all__ = [
 # These need torchvision, which takes seconds to load, so they wait until they are asked for.
 _LAZY = {
     "check": ".cli.check",
-    "layer_config": ".integrations.fastai.architectures",
     **dict.fromkeys(
-        ("cnn_learner", "create_body", "unet_learner", "vision_learner"),
+        ("cnn_learner", "create_body", "layer_config", "unet_learner", "vision_learner"),
         ".integrations.fastai.vision",
     ),
 }

@@ -13,10 +13,10 @@ import torch
 from torch import nn
 
 from benchmarks.measure import peak_bytes
-from fastai_ckpt.checkpointer.step import this_thread
 from fastai_ckpt.compat.interceptor import running
-from fastai_ckpt.engine.replay.pending import is_waiting
-from fastai_ckpt.engine.values import Op
+from fastai_ckpt.graph.backward import is_waiting
+from fastai_ckpt.graph.values import Op
+from fastai_ckpt.runtime.step import this_thread
 
 
 def seed():

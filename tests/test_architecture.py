@@ -146,8 +146,7 @@ def test_importing_adds_memory_find_and_a_plain_learner_runs_none_of_our_code():
             assert our_calls(lambda: synth_learner().fit(1)) == 0
             assert checkpointed() == 10 and our_calls(checkpointed) > 0
             importlib.reload(fastai_ckpt.integrations.fastai.callback)
-            for name in ("learner", "export", "optimizers"):
-                importlib.reload(sys.modules[f"fastai_ckpt.integrations.fastai.{name}"])
+            importlib.reload(fastai_ckpt.integrations.fastai.learner)
         after = state()
         assert after[0].pop("memory_find") and after == (*before[:2], before[2] + 1, True)
     """)

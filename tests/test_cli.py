@@ -10,10 +10,10 @@ import torch
 from PIL import Image
 
 import fastai_ckpt
-from fastai_ckpt.cli import check, compare, contest
-from fastai_ckpt.cli.images import digits, read_folder
+from fastai_ckpt.cli import check, compare
+from fastai_ckpt.cli.check import Specimen
+from fastai_ckpt.cli.compare import digits, read_folder
 from fastai_ckpt.cli.main import main
-from fastai_ckpt.cli.specimens import Specimen
 from tests.helpers import Lambda, Residual, convnet
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
@@ -108,8 +108,8 @@ FAULTS = {
 def test_check_exits_1_on_a_broken_promise(
     event, fault, identical, small_check, monkeypatch, capsys
 ):
-    faulty = type("Faulty", (contest.GradientCheckpointCallback,), {event: fault})
-    monkeypatch.setattr(contest, "GradientCheckpointCallback", faulty)
+    faulty = type("Faulty", (check.GradientCheckpointCallback,), {event: fault})
+    monkeypatch.setattr(check, "GradientCheckpointCallback", faulty)
     assert main(["check", "--device", "cpu"]) == 1
     row = check_row(capsys.readouterr().out)
     assert (row[0], row[-1]) == (identical, "BROKEN")

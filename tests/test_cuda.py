@@ -34,10 +34,10 @@ from fastai_ckpt import (
 from fastai_ckpt.backends.cuda import CudaBackend
 from fastai_ckpt.backends.registry import backend_named
 from fastai_ckpt.cli.main import main
-from fastai_ckpt.engine import fingerprints
+from fastai_ckpt.graph import checksums
 from fastai_ckpt.integrations import transformers as for_transformers
-from fastai_ckpt.integrations.fastai.optimizers import state_of
-from fastai_ckpt.measure import probe, rehearsal
+from fastai_ckpt.integrations.fastai.learner import state_of
+from fastai_ckpt.measure import kernels, rehearsal
 from tests.helpers import (
     Lambda,
     assert_identical,
@@ -183,7 +183,7 @@ def test_a_fit_does_not_end_with_a_verdict_unread(monkeypatch):
             bias = self.model[1][0].conv1.bias.data
             torch.add(bias, float(self.iter == self.n_iter - 1), out=bias)
 
-    monkeypatch.setattr(fingerprints._Verdict, "has_arrived", lambda _: False)
+    monkeypatch.setattr(checksums._Verdict, "has_arrived", lambda _: False)
     learn = image_learner(GradientCheckpointCallback(Uniform(2)), Corrupt())
     learn.dls.cuda()
     with pytest.raises(CheckpointError, match="one update may have used them"):
@@ -368,7 +368,7 @@ def test_the_search_for_engines_is_not_workspace(monkeypatch):
     monkeypatch.setattr(rehearsal._Rehearsal, "_advance", measured)
     for _ in range(2):
         counts.append([])
-        monkeypatch.setattr(probe, "_known", {})
+        monkeypatch.setattr(kernels, "_known", {})
         with torch.backends.cudnn.flags(enabled=True, benchmark=True), pytest.raises(BudgetError):
             learner(GradientCheckpointCallback(budget="1MB"), size=200).fit(1)
     assert counts[0] == counts[1] != []

@@ -19,18 +19,18 @@ from fastai.torch_core import TensorBase, TensorImage, apply, to_detach, to_floa
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from fastai_ckpt.chunking import deferred
+from fastai_ckpt.chunking.deferred import Deferred
 from fastai_ckpt.compat.dispatch import unobserved
-from fastai_ckpt.engine.pieces import deferred
-from fastai_ckpt.engine.pieces.deferred import Deferred
-from fastai_ckpt.engine.record.deferring import Deferral
-from fastai_ckpt.engine.record.recorder import Recorder
-from fastai_ckpt.engine.record.recording import close, seal
-from fastai_ckpt.engine.record.tape import Tape
+from fastai_ckpt.graph.deferring import Deferral
+from fastai_ckpt.graph.recorder import Recorder
+from fastai_ckpt.graph.recording import close, seal
+from fastai_ckpt.graph.tape import Tape
 from tests.helpers import run_python
 
 DTYPES = torch.float32, torch.bfloat16
 WHEN = "in the pass", "after it", "in inference mode"
-ROWS, WIDTH = 37, 37  # several pieces, a tail for each vector loop, and square for linalg
+ROWS, WIDTH = 37, 37  # several chunks, a tail for each vector loop, and square for linalg
 
 
 @contextlib.contextmanager
@@ -86,7 +86,7 @@ def outcome(call, leaves, on, when):
     ]
 
     def use():
-        if when == "in inference mode":  # as a metric does; composite operators stay in one piece
+        if when == "in inference mode":  # as a metric does; composite operators stay in one chunk
             with torch.inference_mode():
                 results = tree_leaves(call(*[each.detach() for each in logits]))
         else:

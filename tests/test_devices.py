@@ -19,10 +19,10 @@ from fastai_ckpt import (
     MemoryAware,
     Uniform,
 )
-from fastai_ckpt.backends import link, registry
+from fastai_ckpt.backends import base, registry
 from fastai_ckpt.backends.accelerator import AcceleratorBackend
 from fastai_ckpt.cli import check
-from fastai_ckpt.engine.operators.replayable import barred
+from fastai_ckpt.operators.purity import barred
 from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
     Lambda,
@@ -106,7 +106,7 @@ def test_without_the_wait_for_a_copy_the_step_is_refused(quick_link, monkeypatch
     """On a GPU the copy might happen to be in time."""
     if "stand-in" not in torch.cuda.get_device_name():
         pytest.skip("needs a device that makes each copy as late as it may")
-    monkeypatch.setattr(link.Link, "_follow_copy", lambda _: None)
+    monkeypatch.setattr(base.Link, "_follow_copy", lambda _: None)
     with pytest.raises(CheckpointError, match="came out differently"):
         train(CheckpointModule(deep(), "min"), step)
     torch.cuda.synchronize()
@@ -120,10 +120,10 @@ SANITIZED = """
     races, handler = [], cuda_sanitizer.dispatch.event_handler
     check = handler._handle_kernel_launch
     handler._handle_kernel_launch = lambda *args: races.extend(check(*args))  # not to raise them
-    from fastai_ckpt.engine import stores
+    from fastai_ckpt.graph import values
     from tests.test_devices import CheckpointError, CheckpointModule, deep, link, registry, step
 
-    stores.unobserved = contextlib.nullcontext  # which would hide the copies from the sanitizer
+    values.unobserved = contextlib.nullcontext  # which would hide the copies from the sanitizer
     vars(registry.backend_named("cuda").link)["seconds_per_byte"] = 1e-15
 
     def two_steps():
@@ -136,7 +136,7 @@ SANITIZED = """
     assert not races
     for wait in ("_follow_kernels", "_follow_copy"):
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(CheckpointError):
-            patch.setattr(link.Link, wait, lambda _: None)
+            patch.setattr(base.Link, wait, lambda _: None)
             two_steps()
         torch.cuda.synchronize()
         assert races, wait
@@ -156,8 +156,8 @@ def test_where_pinning_fails_it_replays(after, quick_link, monkeypatch):
         pinned.append(nbytes)
         return original(nbytes)
 
-    pinned, original, plain = [], link._pin, train(deep(), step, 4)
-    monkeypatch.setattr(link, "_pin", pin)
+    pinned, original, plain = [], base._pin, train(deep(), step, 4)
+    monkeypatch.setattr(base, "_pin", pin)
     assert_identical(train(CheckpointModule(deep(), "min"), step, 4), plain)
     assert len(pinned) == after and quick_link.pinnable < 10**7
 

@@ -21,8 +21,8 @@ from fastai_ckpt import (
 )
 from fastai_ckpt.backends.registry import HOST
 from fastai_ckpt.cli.main import main
-from fastai_ckpt.engine.operators.randomness import RandomState
-from fastai_ckpt.engine.operators.replayable import barred
+from fastai_ckpt.operators.purity import barred
+from fastai_ckpt.operators.repeating import RandomState
 from tests.helpers import Lambda, assert_identical, loss_of, mlp, run_python, seed, train
 from tests.learners import failing_at, image_learner
 

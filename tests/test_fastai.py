@@ -38,7 +38,7 @@ from fastai_ckpt import (
     MemoryAware,
     Uniform,
 )
-from fastai_ckpt.checkpointer.step import this_thread
+from fastai_ckpt.runtime.step import this_thread
 from tests.helpers import assert_nothing_left_on, convnet, is_recording, mlp
 from tests.learners import (
     assert_same_outcome,
@@ -382,7 +382,7 @@ def test_ctrl_c_anywhere_leaves_nothing_behind(strategy):
     firsts = fit_interrupted(learner())
     # Each line that starts or stops something, and a sample of the others.
     # The manager's test has the other modules.
-    delicate = {"step", "callback", "loop", "history", "shadows"}
+    delicate = {"step", "callback", "loop", "history", "patches"}
     for number, ((file, line), count) in enumerate(firsts.items()):
         if number % 60 and (Path(file).stem not in delicate or strategy.plans):
             continue

@@ -19,10 +19,10 @@ from torch import nn
 from fastai_ckpt import GradientCheckpointCallback, MemoryAware
 from fastai_ckpt.backends.registry import HOST
 from fastai_ckpt.integrations.fastai import finder
-from fastai_ckpt.measure import probe
+from fastai_ckpt.measure import kernels
 from fastai_ckpt.planning import progress
+from fastai_ckpt.planning.cost_model import StaticMemory
 from fastai_ckpt.planning.forecast import Forecast
-from fastai_ckpt.planning.memory import StaticMemory
 from fastai_ckpt.planning.progress import Progress
 from fastai_ckpt.report.finder import RECORDING_SECONDS, report_on
 from tests.helpers import assert_identical, convnet, mlp, seed
@@ -62,7 +62,7 @@ def test_it_predicts_peaks_and_batch_sizes(monkeypatch):
         loaders = {"count": 2 * bs, "size": 32, "bs": bs}
         return image_learner(*cbs, make=partial(convnet, 8, 16), loaders=loaders)
 
-    monkeypatch.setattr(probe, "_known", {})  # were it to fill up, kernels would be timed anew
+    monkeypatch.setattr(kernels, "_known", {})  # were it to fill up, kernels would be timed anew
     report = learner().memory_find("25MB")
     assert len(report.table) >= 5
     assert "estimated" in repr(report) and "estimated" in report._repr_html_()

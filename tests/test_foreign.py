@@ -24,7 +24,7 @@ from fastai_ckpt import (
     allow_replay,
     never_replay,
 )
-from fastai_ckpt.engine.operators.replayable import allowed, barred
+from fastai_ckpt.operators.purity import allowed, barred
 from tests.helpers import Lambda, assert_trains_alike, loss_of, run_python, seed, step_peak
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")

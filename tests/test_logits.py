@@ -18,7 +18,7 @@ from torch import nn
 
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import BudgetError, CheckpointError, GradientCheckpointCallback
-from fastai_ckpt.engine.pieces.deferred import Deferred
+from fastai_ckpt.chunking.deferred import Deferred
 from tests.helpers import (
     Lambda,
     assert_identical,
@@ -30,7 +30,7 @@ from tests.helpers import (
     train,
 )
 from tests.learners import assert_same_outcome, image_learner, true_peak
-from tests.test_pieces import all_in_pieces, dtypes, planned, threads
+from tests.test_chunks import all_in_chunks, dtypes, planned, threads
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 STEPS = {
@@ -101,7 +101,7 @@ def test_any_way_to_a_loss_is_identical(shape, classes, dtype, count, steps, los
         )
 
     torch.set_num_threads(count)
-    with all_in_pieces():
+    with all_in_chunks():
         make = lambda: with_head(LOSSES[loss], steps, classes, dtype)  # noqa: E731
         assert_trains_alike(make, planned(budget="min"), step, steps=2, replays=False)
 
@@ -173,7 +173,7 @@ def test_whoever_reads_the_logits_gets_them(how, when):
         return trained + [READERS[how](each) if readable else each for each in seen]
 
     kinds = []
-    with all_in_pieces():
+    with all_in_chunks():
         assert_identical(outcome(planned(budget="min")), outcome(lambda model: model))
     assert kinds[0] is Deferred
 
@@ -191,7 +191,7 @@ def test_a_cast_keeps_its_values_when_its_source_changes(when):
         logits.detach().zero_()
         return F.cross_entropy(cast, torch.arange(64))
 
-    with all_in_pieces():
+    with all_in_chunks():
         make = lambda: Lambda(forward, head=nn.Linear(8, 64))  # noqa: E731
         assert_trains_alike(make, planned(budget="min"), step, replays=False)
 
@@ -255,7 +255,7 @@ def test_logits_may_be_changed_after_their_loss(how, when):
 
     nodes, make = [], lambda: Lambda(forward, head=nn.Linear(8, 64))
     unseen = (how, when) == ("through numpy", "in the pass")
-    with all_in_pieces(), pytest.raises(CheckpointError) if unseen else contextlib.nullcontext():
+    with all_in_chunks(), pytest.raises(CheckpointError) if unseen else contextlib.nullcontext():
         assert_trains_alike(make, planned(budget="min"), step, replays=False)
     assert nodes[-1].outline
 
@@ -348,7 +348,7 @@ def test_a_traced_loss_is_identical():
         traced = torch.jit.trace(lambda x: x[..., :4].prod(-1).mean(), torch.ones(2, 2, 9))
         return with_head(lambda x, _: traced(x), ["scale"])
 
-    with all_in_pieces():
+    with all_in_chunks():
         step = lambda model: model(torch.randn(2, 40, 8))  # noqa: E731
         assert_trains_alike(make, planned(budget="min"), step, replays=False)
 
@@ -422,7 +422,7 @@ def test_odd_losses_are_identical(name, inside):
         return result if inside else ODD_LOSSES[name](model, result, target)
 
     target = torch.randint(50, (2, 40))
-    with all_in_pieces():
+    with all_in_chunks():
         assert_trains_alike(make, planned(budget="min"), step, replays=False)
 
 
@@ -470,7 +470,7 @@ def test_a_kept_gradient_outlasts_its_targets():
         kept[1].zero_()
         return [kept[0].grad]
 
-    with all_in_pieces():
+    with all_in_chunks():
         assert_identical(gradient(planned(budget="min")), gradient(lambda model: model))
 
 

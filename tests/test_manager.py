@@ -19,7 +19,7 @@ from fastai_ckpt import (
     NoCheckpointing,
     Uniform,
 )
-from fastai_ckpt.checkpointer.step import this_thread
+from fastai_ckpt.runtime.step import this_thread
 from tests.helpers import Lambda, assert_identical, convnet, loss_of, mlp, seed, snapshot
 
 ACTIVATION = 32 * 16 * 4  # bytes

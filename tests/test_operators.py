@@ -16,13 +16,13 @@ from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from fastai_ckpt import CheckpointModule
-from fastai_ckpt.engine.fingerprints import fingerprint
-from fastai_ckpt.engine.operators.packing import BITS, INT16
-from fastai_ckpt.engine.record.recorder import Recorder
-from fastai_ckpt.engine.record.recording import close, seal
-from fastai_ckpt.engine.record.tape import Tape
-from fastai_ckpt.engine.replay.rebuild import rebuild
-from fastai_ckpt.engine.schedule import Schedule
+from fastai_ckpt.graph.checksums import checksum
+from fastai_ckpt.graph.recorder import Recorder
+from fastai_ckpt.graph.recording import close, seal
+from fastai_ckpt.graph.replay import rebuild
+from fastai_ckpt.graph.schedule import Schedule
+from fastai_ckpt.graph.tape import Tape
+from fastai_ckpt.operators.facts import BITS, INT16
 from tests.helpers import Lambda, assert_identical
 
 # The stand-in for a GPU lacks the libraries of the first row. For the second it leaves some memory
@@ -86,13 +86,13 @@ def check(function, operands):
         for value in storages.values
         if value.recipe
     }
-    values = [value for value in storages.values if value.recipe and value.fingerprint is not None]
+    values = [value for value in storages.values if value.recipe and value.checksum is not None]
     del outputs
     seal(close(tape), Schedule())
     reseed(1)
     fill_new_memory(0x33)
     for value in values + [value for value, _ in views]:
-        rebuild(value, on_hold=None)  # which compares fingerprints with the original
+        rebuild(value, on_hold=None)  # which compares checksums with the original
     return names
 
 
@@ -284,19 +284,19 @@ def test_indices_survive_packing():
 
 @pytest.mark.parametrize("change", [torch.neg, lambda x: x.flip(0), lambda x: x.roll(1, 0)])
 @pytest.mark.parametrize("shape", [(256, 16), (64, 1021), (2, 50_000)])
-def test_a_fingerprint_notices_changed_signs_and_reordered_rows(change, shape):
+def test_a_checksum_notices_changed_signs_and_reordered_rows(change, shape):
     numbers = torch.randn(shape)
-    assert torch.equal(fingerprint_of(numbers), fingerprint_of(numbers.clone()))
-    assert not torch.equal(fingerprint_of(numbers), fingerprint_of(change(numbers)))
+    assert torch.equal(checksum_of(numbers), checksum_of(numbers.clone()))
+    assert not torch.equal(checksum_of(numbers), checksum_of(change(numbers)))
 
 
 @given(st.integers(1, 300_000), st.data())
-def test_a_fingerprint_notices_any_one_bit(nbytes, data):
+def test_a_checksum_notices_any_one_bit(nbytes, data):
     before = torch.randint(256, (nbytes,), dtype=torch.uint8)
     after = before.clone()
     after[data.draw(st.integers(-nbytes, nbytes - 1))] ^= 1 << data.draw(st.integers(0, 7))
-    assert not torch.equal(fingerprint_of(before), fingerprint_of(after))
+    assert not torch.equal(checksum_of(before), checksum_of(after))
 
 
-def fingerprint_of(tensor):
-    return fingerprint(tensor.untyped_storage(), tensor.nbytes)
+def checksum_of(tensor):
+    return checksum(tensor.untyped_storage(), tensor.nbytes)

@@ -13,8 +13,8 @@ from torch import nn
 
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import CheckpointModule, MemoryAware, Uniform
-from fastai_ckpt.engine.record import checks
-from fastai_ckpt.engine.schedule import Fate
+from fastai_ckpt.graph import trials
+from fastai_ckpt.graph.schedule import Policy
 from fastai_ckpt.planning.simulate import Simulation
 from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
@@ -121,16 +121,18 @@ def test_a_program_that_changes_after_its_plan_is_verified(program, data, strate
 
 @settings(max_examples=40)
 @given(programs, st.integers(0, 1000))
-def test_any_fates_are_exact_and_never_exceed_their_simulated_peak(program, fates_seed):
+def test_any_policies_are_exact_and_never_exceed_their_simulated_peak(program, policies_seed):
     simulations, models = [], []
 
     def choose_at_random(strategy, forecast, budget, progress):
-        rng, fates = random.Random(fates_seed), {}
+        rng, policies = random.Random(policies_seed), {}
         for index, each in enumerate(forecast.costs.activations):
-            options = [Fate.KEEP] * each.keepable + [Fate.PACK] * 3 * bool(each.packing)
+            options = [Policy.KEEP] * each.keepable + [Policy.PACK] * 3 * bool(each.packing)
             if each.pinned_until is None:
-                fates[index] = rng.choice([*options, Fate.RECOMPUTE_ONCE, Fate.RECOMPUTE_EACH_USE])
-        simulations.append(Simulation(forecast.costs, fates))
+                policies[index] = rng.choice(
+                    [*options, Policy.RECOMPUTE_ONCE, Policy.RECOMPUTE_EACH_USE]
+                )
+        simulations.append(Simulation(forecast.costs, policies))
         return simulations[-1], ""
 
     def wrap(model):
@@ -167,7 +169,7 @@ def test_an_idle_thread_does_not_double_the_draws_of_dropout():
     (thread := threading.Thread(target=done.wait)).start()
     try:
         model(x := torch.randn(1000, 16)).sum().backward()
-        with mock.patch.object(checks, "_run_again") as again:
+        with mock.patch.object(trials, "_run_again") as again:
             model(x).sum().backward()
     finally:
         done.set()

@@ -7,32 +7,31 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastai_ckpt.engine.schedule import Fate
+from fastai_ckpt.graph.schedule import Policy
 from fastai_ckpt.planning import moves, progress
 from fastai_ckpt.planning.cost_model import Activation, CostModel, Moment, Recipe
 from fastai_ckpt.planning.progress import Progress
-from fastai_ckpt.planning.search import fastest, leanest
-from fastai_ckpt.planning.segments import by_narrows
+from fastai_ckpt.planning.search import by_narrows, fastest, leanest
 from fastai_ckpt.planning.simulate import Simulation
 from tests.traces import made_up
 
 
-def fates_open_to(activation):
-    ways = {Fate.PACK: activation.packing, Fate.OFFLOAD: activation.offloading}
-    return [fate for fate in Fate if ways.get(fate, True)]
+def policies_open_to(activation):
+    ways = {Policy.PACK: activation.packing, Policy.OFFLOAD: activation.offloading}
+    return [policy for policy in Policy if ways.get(policy, True)]
 
 
 @given(st.integers(2, 30), st.integers(0, 1000))
-def test_changing_fates_one_by_one_equals_simulating_afresh(count, seed):
+def test_changing_policies_one_by_one_equals_simulating_afresh(count, seed):
     costs, rng = made_up(count, seed, packing=True), random.Random(seed)
     simulation = Simulation(costs)
     for _ in range(30):
         index = rng.randrange(count)
-        fate = rng.choice(fates_open_to(costs.activations[index]))
-        change = simulation.change(index, fate, rng.choice([2, 100]))
+        policy = rng.choice(policies_open_to(costs.activations[index]))
+        change = simulation.change(index, policy, rng.choice([2, 100]))
         if change and rng.random() < 0.3:
             simulation.revert(change)
-    afresh = Simulation(costs, dict(enumerate(simulation.fates)))
+    afresh = Simulation(costs, dict(enumerate(simulation.policies)))
     assert (simulation.profile.tolist(), simulation.seconds) == (
         afresh.profile.tolist(),
         afresh.seconds,
@@ -55,7 +54,7 @@ def test_search_finds_the_brute_force_optimum_on_small_graphs():
         costs = made_up(6, seed, packing=seed % 3 == 0)
         plans = [
             Simulation(costs, dict(enumerate(f)))
-            for f in itertools.product(*map(fates_open_to, costs.activations))
+            for f in itertools.product(*map(policies_open_to, costs.activations))
         ]
         for limit in sorted({plan.peak for plan in plans if plan.peak < Simulation(costs).peak}):
             ours = fastest(costs, limit, Progress())
@@ -98,7 +97,9 @@ def test_cuts_at_narrow_places_keep_only_what_is_narrow(stretches, length, numbe
     plans = list(by_narrows(costs))
     assert min(plan.peak for plan in plans) < 0.8 * Simulation(costs).peak
     if stretches >= 6:  # so that a third of them has room for any one
-        assert all(sizes[n] == 1 for n, fate in enumerate(plans[0].fates) if fate is Fate.KEEP)
+        assert all(
+            sizes[n] == 1 for n, policy in enumerate(plans[0].policies) if policy is Policy.KEEP
+        )
 
 
 @settings(max_examples=4)

@@ -31,9 +31,9 @@ from fastai_ckpt import (
     Segments,
     Uniform,
 )
-from fastai_ckpt.checkpointer import ranks
 from fastai_ckpt.integrations import lightning as for_lightning
 from fastai_ckpt.integrations import transformers as for_transformers
+from fastai_ckpt.runtime import step
 from tests.helpers import assert_identical, replaying, seed
 from tests.ranks import LOCAL, free_port, needs_loopback, on_two_ranks
 
@@ -170,7 +170,7 @@ def through_lightning(strategy):
 
 def when_one_rank_refuses():
     """The one that refuses stays alive, as in a notebook."""
-    ranks.PATIENCE, model, refuses = 0.5, shard(llama()), dist.get_rank() == 1
+    step.PATIENCE, model, refuses = 0.5, shard(llama()), dist.get_rank() == 1
     with pytest.raises(BudgetError if refuses else RuntimeError):
         trained(model, "1kB" if refuses else "low")
     Path(f"ended {dist.get_rank()}").touch()

@@ -15,12 +15,12 @@ from fastai_ckpt import (
     MemoryAware,
     Uniform,
 )
-from fastai_ckpt.checkpointer.scheduler import Steadiness
-from fastai_ckpt.engine.record.path import Cursor
-from fastai_ckpt.engine.record.recorder import Recorder
-from fastai_ckpt.engine.replay.pending import pending
-from fastai_ckpt.engine.schedule import Fate
-from fastai_ckpt.engine.values import Op
+from fastai_ckpt.graph.backward import pending
+from fastai_ckpt.graph.path import Cursor
+from fastai_ckpt.graph.recorder import Recorder
+from fastai_ckpt.graph.schedule import Policy
+from fastai_ckpt.graph.values import Op
+from fastai_ckpt.runtime.scheduler import Steadiness
 from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
     Lambda,
@@ -89,10 +89,10 @@ def test_a_steady_pass_records_only_what_it_replays(make, strategy, recorded, mo
     recorded.clear()
     monkeypatch.setattr(Op, "call", call)
     loss_of(model(batch)).backward()
-    fates = model._checkpointer.scheduler.cache.entries[0].schedule.fates
+    policies = model._checkpointer.scheduler.cache.entries[0].schedule.policies
     assert 0 < len(recorded) <= at_first - strategy.plans
     # A value that is packed gets a recipe too, in case packing it fails.
-    assert set(recorded) == replayed or Fate.PACK in fates.values()
+    assert set(recorded) == replayed or Policy.PACK in policies.values()
 
 
 @each_strategy

@@ -15,6 +15,7 @@ import pytest
 import torch
 
 import fastai_ckpt as ck
+from fastai_ckpt.aliases import MOVED
 from tests.helpers import assert_identical, convnet, loss_of, mlp
 from tests.learners import image_learner, quiet
 
@@ -180,3 +181,9 @@ def test_what_version_0_1_pickled():
     assert wrapped.plan is not None and len(callback.history) == 4 and ck.Uniform(2) in strategies
     image_learner(callback).fit(1)
     assert len(callback.history) == 8
+
+
+def test_every_old_name_leads_somewhere():
+    for module, names in MOVED.items():
+        for name in names:
+            assert callable(pickle.loads(f"cfastai_ckpt.{module}\n{name}\n.".encode()))

@@ -45,12 +45,11 @@ from tests.learners import assert_same_outcome, image_learner, true_peak
 
 W = 32
 STARTING_AND_STOPPING = [
-    "shadows",
+    "patches",
     "manager",
     "module",
     "step",
     "forward_pass",
-    "hooks",
     "observer",
     "recorder",
     "tracker",

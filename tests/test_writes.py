@@ -26,7 +26,7 @@ from tests.helpers import (
     snapshot,
     step_peak,
 )
-from tests.test_pieces import all_in_pieces
+from tests.test_chunks import all_in_chunks
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 W, DEPTH, STEPS = 32, 5, 5
@@ -288,7 +288,7 @@ def test_an_activation_that_is_held_only_by_its_storage(strategy):
         return loss_of(model(torch.randn(4096, W)))
 
     held = []
-    with all_in_pieces():
+    with all_in_chunks():
         assert_trains_alike(make, under(strategy), step, replays=strategy != MemoryAware("min"))
     contents = [torch.empty(0).set_(storage) for storage in held]
     assert_identical(contents[24:], contents[:24])  # no gradient was written over it
