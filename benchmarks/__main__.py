@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from matplotlib.figure import Figure
 
-from benchmarks import methods, sequences
+from benchmarks import methods, sequences, whole_steps
 from benchmarks.architectures import (
     ARCHITECTURES,
     TINY_BLOCKS,
@@ -251,6 +251,11 @@ def planning(device: str, rounds: int) -> Rows:
     return rows
 
 
+def on_a_gpu(device: str, rounds: int) -> Rows:
+    """Whole steps of full-size models. It takes a GPU of 60 GB or more."""
+    return whole_steps.table(rounds)
+
+
 def long_sequences(device: str, rounds: int) -> Rows:
     """The longest sequence on one card. It takes a GPU of 24 GB or more."""
     return sequences.table()
@@ -272,7 +277,7 @@ def main() -> None:
         for part in (frontier, floor, switches, compiler, architectures, overhead, planning)
     }
     if torch.cuda.is_available():
-        parts["long_sequences"] = long_sequences
+        parts |= {"on_a_gpu": on_a_gpu, "long_sequences": long_sequences}
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--rounds", type=int, default=11)

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from fastai_ckpt.integrations.transformers import GradientCheckpointCallback
 
 STEP, CHUNK = 512, 256  # tokens: how finely a length is searched, and the rows of a chunked loss
+QUIET = {"save_strategy": "no", "disable_tqdm": True, "remove_unused_columns": False}
 
 
 class Job(NamedTuple):
@@ -89,11 +90,10 @@ def trains(job: Job, way: Way, length: int) -> bool:
     model, tokens = job.build(), torch.zeros(length, dtype=torch.long)
     if way.switch is not None:
         model.activation_checkpointing_enable(**way.switch)
-    quiet = {"save_strategy": "no", "disable_tqdm": True, "remove_unused_columns": False}
     with tempfile.TemporaryDirectory() as folder:
         trainer = way.trainer(
             model,
-            transformers.TrainingArguments(folder, max_steps=2, bf16=True, **quiet),
+            transformers.TrainingArguments(folder, max_steps=2, bf16=True, **QUIET),
             train_dataset=[{"input_ids": tokens, "labels": tokens}],
             callbacks=[] if way.ours is None else [GradientCheckpointCallback(**way.ours)],
         )
@@ -113,11 +113,15 @@ def longest(fits: Callable[[int], bool]) -> str:
     return f"{steps * STEP:,}" + " or more" * (steps == 127)
 
 
+def allow_for_stand_in() -> None:
+    """Its tensors all read as zero, so each token would seem to start a sequence of its own."""
+    if "stand-in" in torch.cuda.get_device_name():
+        transformers.masking_utils.find_packed_sequence_indices = lambda _: None
+
+
 def table() -> list[list[str]]:
     """A row for each way, and a column for each job."""
-    if "stand-in" in torch.cuda.get_device_name():
-        # Its tensors all read as zero, so each token would seem to start a sequence of its own.
-        transformers.masking_utils.find_packed_sequence_indices = lambda _: None
+    allow_for_stand_in()
     rows = [["longest sequence", *JOBS, "bit-identical"]]
     for name, way in WAYS.items():
         lengths = [longest(lambda n: trains(job, way, n)) for job in JOBS.values()]  # noqa: B023

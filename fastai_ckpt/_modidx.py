@@ -620,6 +620,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                  'fastai_ckpt/cli/check.py'),
                                        'fastai_ckpt.cli.check._UNet.forward': ( 'source/18_cli/check.html#_unet.forward',
                                                                                 'fastai_ckpt/cli/check.py'),
+                                       'fastai_ckpt.cli.check._busy_batch': ( 'source/18_cli/check.html#_busy_batch',
+                                                                              'fastai_ckpt/cli/check.py'),
                                        'fastai_ckpt.cli.check._cells': ('source/18_cli/check.html#_cells', 'fastai_ckpt/cli/check.py'),
                                        'fastai_ckpt.cli.check._row': ('source/18_cli/check.html#_row', 'fastai_ckpt/cli/check.py'),
                                        'fastai_ckpt.cli.check._start_within_reach': ( 'source/18_cli/check.html#_start_within_reach',

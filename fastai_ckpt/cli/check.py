@@ -120,6 +120,7 @@ SPECIMENS = [
 # %% ../../nbs/source/18_cli/02_check.ipynb #2a1a0605
 _GAUGED = 1  # the step whose peak is read. The one before it plans, and those after it are timed.
 _STEPS = range(5, 12)  # the least and the most steps of a contest
+_BUSY = 0.1  # seconds. In a shorter step, a GPU mostly waits for the host that launches its kernels
 
 
 # %% ../../nbs/source/18_cli/02_check.ipynb #cb8b1811
@@ -227,14 +228,28 @@ def _start_within_reach(ours: _Contestant) -> float:
             return ratio
 
 
+# %% ../../nbs/source/18_cli/02_check.ipynb #dbf9237a
+def _busy_batch(specimen: Specimen, backend: Backend, half: torch.dtype | None) -> int:
+    """A batch size that keeps the device busy, in no more than about a quarter of its memory."""
+    bs = most = specimen.bs
+    if backend.supported and backend is not HOST:
+        most *= backend.free_memory() // 500_000_000
+    while bs < most:
+        trial = _Contestant(specimen, bs, backend, half)
+        for seed in range(2):  # the first step loads kernels
+            trial.step(seed)
+        if trial.probe._seconds[-1] >= _BUSY:
+            break
+        bs = min(4 * bs, most)
+    return bs
+
+
 # %% ../../nbs/source/18_cli/02_check.ipynb #ab2a5516
 def contest(
     specimen: Specimen, backend: Backend, half: torch.dtype | None, seconds: float
 ) -> Verdict:
     """Train `specimen` four ways, in `half` precision if given, for about `seconds`."""
-    deadline, bs = time.monotonic() + seconds, specimen.bs
-    if backend.supported and backend is not HOST:  # a GPU needs more to keep it busy
-        bs *= min(max(backend.free_memory() // 500_000_000, 1), 16)
+    bs, deadline = _busy_batch(specimen, backend, half), time.monotonic() + seconds
     everyone = [_Contestant(specimen, bs, backend, half) for _ in range(4)]
     plain, again, by_block, ours = everyone
     for module in by_block.learn.model.modules():
