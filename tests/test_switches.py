@@ -240,6 +240,12 @@ def with_batch_norm():
     return model
 
 
+def with_spectral_norm():
+    model = named("llama")()
+    nn.utils.parametrizations.spectral_norm(model.model.layers[1].mlp.up_proj)
+    return model
+
+
 @pytest.mark.parametrize(
     ("make", "switch", "said"),
     [
@@ -247,9 +253,10 @@ def with_batch_norm():
         (with_adapters, {"use_reentrant": True}, "use_reentrant=True"),
         (named("gpt2"), {"preserve_rng_state": False}, "preserve_rng_state=False"),
         (with_batch_norm, {}, "running statistics"),
+        (with_spectral_norm, {}, "state twice"),
         (lambda: with_foreign_kernels(named("llama")()), {}, "needs less memory"),
     ],
-    ids=["reentrant", "reentrant peft", "other dropout", "batch norm", "standing down half way"],
+    ids=["reentrant", "reentrant peft", "other dropout", "batch norm", "state", "half way"],
 )
 def test_and_where_the_switch_keeps_its_function(make, switch, said):
     with pytest.warns(CheckpointWarning, match=said):

@@ -22,11 +22,13 @@ __all__ = [
     "next_sequence_nr",
     "outside_custom_function",
     "packed_by",
+    "plain_saved_tensors",
     "pop_saved_hooks",
     "push_saved_hooks",
     "running_node",
     "saved_convolution",
     "saved_hooks_allowed",
+    "saved_tensors_may_change",
     "sequence_nr",
 ]
 
@@ -50,6 +52,8 @@ pop_saved_hooks = private("_C._autograd._pop_saved_tensors_default_hooks")
 _top_saved_hooks = private("_C._autograd._top_saved_tensors_default_hooks")
 graph_task: Callable[[], int] = private("_C._current_graph_task_id")  # numbers the backward passes
 _formulas = private("_C._functions")
+_graph = private("autograd.graph")
+plain_saved_tensors = private("_C._FunctionBase.saved_tensors.__get__")
 running_node = private("_C._current_autograd_node")
 graph_is_kept: Callable[[], bool] = private("_C._autograd._get_current_graph_task_keep_graph")
 after_backward = private("autograd.Variable._execution_engine.queue_callback")  # if it succeeds
@@ -60,6 +64,12 @@ def active_pack_hook() -> object:
     """The hook that autograd hands saved tensors to, or `None`."""
     hooks = _top_saved_hooks(False)
     return hooks and hooks[0]
+
+
+# %% ../../nbs/source/03_compat/03_autograd.ipynb #79e2576a
+def saved_tensors_may_change() -> bool:
+    """Whether `allow_mutation_on_saved_tensors` is on."""
+    return bool(_graph._allow_mutation_on_saved_tensors_enabled)
 
 
 # %% ../../nbs/source/03_compat/03_autograd.ipynb #68c0172e

@@ -5,6 +5,7 @@
 # %% auto #0
 __all__ = [
     "RECORDING_KEY",
+    "WRITING_KEY",
     "Flags",
     "Guard",
     "KernelFlags",
@@ -55,6 +56,7 @@ _ABOVE_MODES = """
     AutogradFunctionality AutogradOther AutogradNestedTensor
     AutocastCPU AutocastCUDA AutocastMPS AutocastXPU AutocastHPU AutocastPrivateUse1"""
 RECORDING_KEY = "Fake"  # it lies next to the key of dispatch modes, and is free up to 2.14
+WRITING_KEY = "DeferredInit"  # it lies above autograd, and PyTorch itself never uses it
 _VMAP = "VmapMode FuncTorchDynamicLayerFrontMode"  # the old kind, and that of `torch.func`
 _BELOW_VMAP = "FuncTorchVmapMode FuncTorchDynamicLayerBackMode"
 
@@ -73,7 +75,7 @@ def _keys(names: str) -> Any:
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #97d5da83
 @functools.cache
 def _observers() -> Any:
-    return _keys(f"Python PythonTLSSnapshot {RECORDING_KEY}")
+    return _keys(f"Python PythonTLSSnapshot {RECORDING_KEY} {WRITING_KEY}")
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #cbc3dc01
@@ -113,7 +115,7 @@ def in_vmap() -> bool:
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #51fa2d22
 @functools.cache
 def _above_modes() -> Any:
-    return _keys(f"{_ABOVE_MODES} {_VMAP} {_BELOW_VMAP}")
+    return _keys(f"{_ABOVE_MODES} {_VMAP} {_BELOW_VMAP} {WRITING_KEY}")
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #347bbc9e

@@ -4,6 +4,7 @@
 
 # %% auto #0
 __all__ = [
+    "FALL_THROUGH",
     "UNMARKED_VIEWS",
     "Interceptor",
     "Listener",
@@ -28,7 +29,7 @@ import torch
 from torch import Tensor
 
 from .autograd import announce_transforms
-from .dispatch import RECORDING_KEY, is_unobserved, no_torch_function
+from .dispatch import RECORDING_KEY, WRITING_KEY, is_unobserved, no_torch_function
 from .observer import Observer, hide_from_compiler
 from .private import check_torch, look_up, private
 
@@ -39,8 +40,9 @@ _is_included = private("_C._dispatch_tls_is_dispatch_key_included")
 _set_excluded = private("_C._dispatch_tls_set_dispatch_key_excluded")
 _is_excluded = private("_C._dispatch_tls_is_dispatch_key_excluded")
 _get_schema = private("_C._get_schema")
+FALL_THROUGH = torch.library.fallthrough_kernel
 _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
-_claiming = threading.Lock()
+_claiming, _COMPOSITE = threading.Lock(), "CompositeImplicitAutograd"
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #11f3854a
@@ -54,20 +56,22 @@ def operator_named(name: str) -> Any:
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #29b92241
 def is_composite(name: str) -> bool:
     """Whether an operator is just made of others, through which it can be heard of."""
-    return bool(_has_kernel(name, "CompositeImplicitAutograd"))
+    own = "Autograd", "CompositeExplicitAutograd", "CPU", "CUDA"
+    return _has_kernel(name, _COMPOSITE) and not any(_has_kernel(name, key) for key in own)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #b9bb72bf
 class SpareKey:
-    """The key called `name`. Operators fall through it, unless `kernel_for` gives them a kernel.
+    """The key called `name`. Each operator that exists now gets what `kernel_for` gives it.
 
-    That is asked once for each operator, with its name and its schema.
+    That has its name and its schema. With `None`, and if it is defined later, it gets `fallback`.
     """
 
-    def __init__(self, name: str, kernel_for: Callable[[str, Any], Any]) -> None:
-        self._name, self._kernel_for = name, kernel_for
+    def __init__(
+        self, name: str, kernel_for: Callable[[str, Any], Any], fallback: Any = FALL_THROUGH
+    ) -> None:
+        self._name, self._kernel_for, self._fallback = name, kernel_for, fallback
         self._libraries: dict[str, torch.library.Library] = {}  # the kernels last as long as these
-        self._asked: set[str] = set()
 
     @functools.cached_property
     def key(self) -> Any:
@@ -78,21 +82,20 @@ class SpareKey:
     def _only(self) -> Any:
         return look_up("_C.DispatchKeySet")(self.key)
 
-    def claim(self, refresh: bool = False) -> bool:
-        """Register the kernels, unless someone else has the key. `refresh` adds new operators."""
+    def claim(self) -> bool:
+        """Register the kernels, unless someone else has the key."""
         with _claiming:
             if not self._libraries:
                 if self.key is None or look_up("_C._dispatch_has_backend_fallback")(self.key):
                     return False
-                self._fall_through()
-            if refresh or not self._asked:
-                for name in set(look_up("_C._dispatch_get_all_op_names")()) - self._asked:
+                self._register_fallback()
+                for name in look_up("_C._dispatch_get_all_op_names")():
                     self._register(name)
             return True
 
-    def _fall_through(self) -> None:
+    def _register_fallback(self) -> None:
         self._libraries["_"] = torch.library.Library("_", "IMPL")
-        self._libraries["_"].fallback(torch.library.fallthrough_kernel, self._name)
+        self._libraries["_"].fallback(self._fallback, self._name)
         # Higher-order operators, such as `torch.cond`, have a dispatcher of their own.
         look_up("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS").append(self.key)
         for operator in look_up("_ops._higher_order_ops").values():
@@ -104,7 +107,6 @@ class SpareKey:
             schema = _get_schema(operator, overload)
         except RuntimeError:  # a library has given it a kernel, but has yet to define it
             return
-        self._asked.add(name)
         if (kernel := self._kernel_for(name, schema)) is not None:
             if (space := name.partition("::")[0]) not in self._libraries:
                 self._libraries[space] = torch.library.Library(space, "IMPL")
@@ -177,22 +179,30 @@ def _kernel(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #8c85ff41
-def _kernel_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+def _decomposed(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return func._op_dk(look_up(f"_C.DispatchKey.{_COMPOSITE}"), *args, **kwargs)
+
+
+# %% ../../nbs/source/03_compat/06_interceptor.ipynb #8e1e2f90
+def _foreign_kernel(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Another library may define its operator again, so that is looked up for each call."""
-    return _kernel(operator_named(name), *args, **kwargs)
+    func = operator_named(name := func.name())
+    if is_composite(name):
+        return _decomposed(func, *args, **kwargs)
+    return _kernel(func, *args, **kwargs)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #dc81b695
 def _kernel_for(name: str, schema: Any) -> Any:
-    if is_view(schema) or name.startswith(("prim::", "profiler::")):
-        return None
-    if name.startswith("aten::"):
-        return functools.partial(_kernel, operator_named(name))
-    return functools.partial(_kernel_by_name, name)
+    if not name.startswith("aten::"):
+        return FALL_THROUGH if name.startswith(("prim::", "profiler::")) else None
+    if is_view(schema) or is_composite(name):
+        return FALL_THROUGH
+    return functools.partial(_kernel, operator_named(name))
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #464a8dff
-_key = SpareKey(RECORDING_KEY, _kernel_for)
+_key = SpareKey(RECORDING_KEY, _kernel_for, fallback=_foreign_kernel)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #7d49cd8f
@@ -202,8 +212,7 @@ def _before_swap(tensor: Tensor, data: Tensor) -> Any:
             fill(data)
         if (listener := running()) is not None:
             listener.before_swap(tensor, data)
-        composite = look_up("_C.DispatchKey.CompositeImplicitAutograd")
-        return getattr(torch.ops.aten, _SWAP).default._op_dk(composite, tensor, data)
+        return _decomposed(getattr(torch.ops.aten, _SWAP).default, tensor, data)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #50406f54
@@ -228,7 +237,6 @@ class Interceptor(Observer):
     """Between `start` and `stop`, the operators of this thread go to `intercept`."""
 
     by_mode = False  # the compiler's guards see a key, and would compile a model again
-    looks_for_operators = True  # that have been defined since. That takes a millisecond
 
     def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Answer a call. What this calls is not intercepted."""
@@ -240,11 +248,11 @@ class Interceptor(Observer):
     def start(self) -> None:
         check_torch()
         hide_from_compiler(_kernel.__code__)
-        hide_from_compiler(_kernel_by_name.__code__)
+        hide_from_compiler(_foreign_kernel.__code__)
         announce_transforms()
         _hear_of_swaps()
         _stash(_SLOT, self)
-        _key.on = not self.by_mode and _key.claim(refresh=self.looks_for_operators)
+        _key.on = not self.by_mode and _key.claim()
         _swaps.on = _key.on and _swaps.claim()
         if not _key.on:
             super().start()
@@ -269,7 +277,14 @@ class Interceptor(Observer):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_torch_function():
-            return self.intercept(func, args, kwargs or {})
+            if not (torch.is_inference_mode_enabled() and is_composite(func.name())):
+                return self.intercept(func, args, kwargs or {})
+            try:
+                self.resume()
+                with look_up("_C._RestorePythonTLSSnapshot")():  # so that autocast is on again
+                    return _decomposed(func, *args, **(kwargs or {}))
+            finally:
+                self.suspend()
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #5984b86b
@@ -310,15 +325,20 @@ Listener = Callable[[Any, tuple[Any, ...], dict[str, Any]], None]  # an operator
 class WriteWatch:
     """Calls `listener` before each in-place operator, for as long as `wanted` says so.
 
-    `undeclared` operators write without saying so. Backward passes are not watched.
+    `undeclared` operators write without saying so. A backward pass makes many such calls of its
+    own, so it is watched only if `in_backward` says so as it starts.
     """
 
-    key_name = "DeferredInit"  # only one watch in a process can have it
+    key_name = WRITING_KEY  # only one watch in a process can have it
 
     def __init__(
-        self, listener: Listener, wanted: Callable[[], bool], undeclared: Iterable[str]
+        self,
+        listener: Listener,
+        wanted: Callable[[], bool],
+        undeclared: Iterable[str] = (),
+        in_backward: Callable[[], bool] = bool,
     ) -> None:
-        self._listener, self._wanted = listener, wanted
+        self._listener, self._wanted, self.in_backward = listener, wanted, in_backward
         self._undeclared = {f"aten::{name}" for name in undeclared}
         self._key = SpareKey(self.key_name, self._kernel_for)
         self._threads: set[int] = set()  # on which it is on
@@ -328,24 +348,21 @@ class WriteWatch:
         hide_from_compiler(self._kernel.__code__)
         self._threads.add(threading.get_ident())
         if _autograd[_RUN] is _run_backward:
-            _autograd[_RUN] = self._unwatched_backward
+            _autograd[_RUN] = self._backward
         self._key.on = self._key.claim()
 
     def stop(self) -> None:
         """Stop on this thread."""
         self._key.on = False
         self._threads.discard(threading.get_ident())
-        if not self._threads and _autograd[_RUN] == self._unwatched_backward:
+        if not self._threads and _autograd[_RUN] == self._backward:
             _autograd[_RUN] = _run_backward
 
     def _kernel_for(self, name: str, schema: Any) -> Any:
         in_place = schema.is_mutable and schema.name.endswith("_") and name.startswith("aten::")
         if not (in_place or schema.name in self._undeclared) or is_composite(name):
             return None
-        func = operator_named(name)
-        return (
-            None if torch.Tag.inplace_view in func.tags else functools.partial(self._kernel, func)
-        )
+        return functools.partial(self._kernel, operator_named(name))
 
     def _kernel(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
         # The call has been through `__torch_function__` already.
@@ -357,12 +374,11 @@ class WriteWatch:
                     self.stop()
             return func(*args, **kwargs)
 
-    def _unwatched_backward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _backward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._key.on:
             return _run_backward(*args, **kwargs)
         try:
-            self.stop()
+            self._key.on = self.in_backward()
             return _run_backward(*args, **kwargs)
         finally:
-            if self._wanted():
-                self.start()
+            self.start() if self._wanted() else self.stop()  # the compiler's guards see the key

@@ -8,7 +8,9 @@ __all__ = [
     "Save",
     "SaveLog",
     "Substituting",
+    "hooks_write",
     "is_waiting",
+    "keep_saved_attributes",
     "note_step",
     "optimizers",
     "pending",
@@ -22,6 +24,7 @@ __all__ = [
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #ba6902f3
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -29,6 +32,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fastai_ckpt.compat.autograd import (
@@ -37,6 +41,7 @@ from fastai_ckpt.compat.autograd import (
     in_backward,
     is_foreign,
     packed_by,
+    plain_saved_tensors,
     running_node,
     sequence_nr,
 )
@@ -69,6 +74,7 @@ from .values import STEPPED, Blank, Kept, Value, Weights
 pending: "weakref.WeakValueDictionary[int, Backward]" = weakref.WeakValueDictionary()
 # For each kind of optimizer, a function that makes its steps call `note_step`.
 step_watchers: dict[str, Callable[[], object]] = {}
+hooks_write = threading.Event()  # some backward pass has written to what a recipe reads
 optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # that have stepped
 
 
@@ -88,6 +94,7 @@ class Backward:
         self.substitutes: dict[int, Substitute] = {}  # by the sequence number of their node
         self.on_success: list[Callable[[], None]] = []
         self.meanwhile: Any = None  # an `InnerBackward`, which rebuilds during the forward pass
+        self.wary = True  # hooks on its gradients may write to what its recipes read
         self.expected = self.running = self.retained = False
         self.deferred_from = 2  # the earliest stage on the way to a loss at which a formula began
         self.deferred_in_vain = False  # training needs the whole of a tensor that was deferred
@@ -160,11 +167,14 @@ def is_waiting() -> bool:
 def rescue_from_pending(storage: torch.UntypedStorage) -> None:
     """Give each waiting pass a copy of `storage`, if its recipes read it, before it is written."""
     for backward in _pending_now() if pending else ():
-        backward.weights.rescue(storage)
         value = backward.external_on(storage)
+        if in_backward() and (value or backward.weights.include(storage)):
+            hooks_write.set()
+        backward.weights.rescue(storage)
         kept = value.store.tensor if value else None
         # If it has been changed already, replay has to say so.
         if value and kept is not None and value.store.version == version(kept):
+            value.lent = None if value.external else kept  # autograd's own saves see the write
             value.store = Kept(copy_of(kept), copied=True)
 
 
@@ -173,14 +183,21 @@ def _before_write(func: Any, args: Args, kwargs: Kwargs) -> None:
     if is_unobserved():
         return
     with no_torch_function():
-        for tensor in filter(is_plain, describe(func).written(args, kwargs)):
+        operator = describe(func)
+        written = args[:1] if operator.reshapes else operator.written(args, kwargs)
+        for tensor in filter(is_plain, written):
             for backward in _pending_now():
                 backward.weights.mark_if_stepped(tensor.untyped_storage())
             rescue_from_pending(tensor.untyped_storage())
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #f9d5a51d
-write_watch = WriteWatch(_before_write, is_waiting, undeclared=RUNNING_STATISTICS)
+write_watch = WriteWatch(
+    _before_write,
+    wanted=lambda: in_backward() or is_waiting(),
+    undeclared=RUNNING_STATISTICS,
+    in_backward=lambda: hooks_write.is_set() or any(each.wary for each in _pending_now()),
+)
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #d7185245
@@ -252,6 +269,7 @@ class Save:
     saved_before: bool = False  # another node saved its value earlier
     snapshot: Tensor | None = None  # the checksum of its value, if it must not see later writes
 
+    guise: tuple[type, dict[str, Any]] | None = None  # its class and its attributes, if it has any
     outline: Outline | None = None  # if it is a deferred tensor
     parts: "Sequence[Save]" = ()  # and then, the saves of its sources
 
@@ -361,6 +379,33 @@ def unpack(save: Save) -> Tensor:
     if (save.read_before or save.saved_before) and is_foreign(running_node()):
         _lend(save, value, base)
     return value.view(base, save.layout)
+
+
+# %% ../../nbs/source/07_graph/05_backward.ipynb #ad55360a
+def _as_it_was(tensor: Tensor, save: Any) -> Tensor:
+    if type(save) is not Save:
+        return tensor
+    if save.tensor is not None and tensor.is_leaf:
+        return save.tensor
+    if save.guise is not None:
+        tensor.__class__ = save.guise[0]
+        vars(tensor).update(save.guise[1])
+    return tensor
+
+
+# %% ../../nbs/source/07_graph/05_backward.ipynb #7847db65
+def _saved_tensors(ctx: Any) -> tuple[Tensor, ...]:
+    tensors: tuple[Tensor, ...] = plain_saved_tensors(ctx)
+    with no_torch_function():
+        saves = [save for save, _ in packed_by(ctx)]
+        return tuple(map(_as_it_was, tensors, saves)) if Save in map(type, saves) else tensors
+
+
+# %% ../../nbs/source/07_graph/05_backward.ipynb #e6ae4b09
+@functools.cache
+def keep_saved_attributes() -> None:
+    """From now on, let `ctx.saved_tensors` give what it would without our hooks."""
+    BackwardCFunction.saved_tensors = property(_saved_tensors)  # type: ignore[assignment,method-assign,unused-ignore]
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #87ee0066

@@ -342,7 +342,8 @@ class Functions:
                 return forward(*args, **kwargs)
             args = made_real(args)  # its kernels may read their memory
             hidden = not (interceptor := running()) or not interceptor.is_live()
-            if kwargs or not args or outside_custom_function() or hidden:
+            hidden |= outside_custom_function() or torch.is_inference_mode_enabled()
+            if kwargs or not args or hidden:
                 return forward(*args, **kwargs)
             try:
                 self._thread = None

@@ -106,6 +106,8 @@ def obstacle_to(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> s
     """Why this call can't be replayed, or nothing if it can."""
     name = operator.name
     if not outside_custom_function():
+        if torch.is_inference_mode_enabled():  # which looks the same from here
+            return "it was made under inference_mode"
         if not _is_safe_in_custom_function(tape, operator, args):
             return CUSTOM
     elif not torch.is_grad_enabled():

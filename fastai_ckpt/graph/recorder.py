@@ -36,7 +36,7 @@ from ..compat.tensors import layout_of, tensors_in
 from ..operators.facts import Args, EngineChoice, Kwargs, Operator, describe
 from ..operators.purity import COMPILED, barred
 from ..operators.repeating import RandomState
-from .backward import unpack, write_watch
+from .backward import keep_saved_attributes, unpack, write_watch
 from .deferring import NOTHING, Deferral, Deferrer
 from .functions import Functions
 from .saver import InnerBackward, Saver
@@ -189,6 +189,7 @@ class Recorder(Interceptor):
         self._tape.modes = mode_depth()
         super().start()
         self._tape.backward.meanwhile = InnerBackward(self._tape)
+        keep_saved_attributes()
         push_saved_hooks(self._saver.pack, unpack)
         if not self._keep_all:
             self._functions.start()

@@ -132,6 +132,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
             _keep_what_is_held(tape, save)
     saved = {save.value for save in saves if save.value is not None}
     path, claim = _path_taken(tape, saves), tape.claim
+    tape.backward.wary = cursor.checking or not claim.backend.runs_ahead
     claim.position, claim.replays_left = cursor.count, _THRASHING * cursor.count
     if claim.guarded or claim.limit is None:
         claim.saved = sum(value.nbytes for value in saved)
@@ -246,7 +247,8 @@ def seal(recording: Recording, schedule: Schedule) -> None:
             store.version = version(tensor)
             if not value.external:
                 held.append(weakref.ref(value))
-            if not store.copied and (value.external or value not in recording.saved):
+            exposed = value not in recording.saved or (value.readers and value.recipe is None)
+            if not store.copied and (value.external or exposed):
                 backward.externals[id(value.origin())] = weakref.ref(value)
         elif store is not RECOMPUTED:
             backward.claim.ledger.add(store, store.nbytes)

@@ -55,6 +55,12 @@ def reads_only_signs(tensor: Tensor) -> bool:
     return type(tensor.grad_fn).__name__ == "ReluBackward0" and _saved_by_its_maker(tensor)
 
 
+# %% ../../nbs/source/07_graph/14_saver.ipynb #47c67ace
+def _comes_back_itself(tensor: Tensor) -> bool:
+    """Plain autograd hands back the object that it saved, unless that is the node's own result."""
+    return is_plain(tensor) and not _saved_by_its_maker(tensor)
+
+
 # %% ../../nbs/source/07_graph/14_saver.ipynb #d5278948
 def _may_hold_its_saver(tensor: Tensor) -> bool:
     """A custom function's node, or that of a write through a view, is not always the newest."""
@@ -118,6 +124,8 @@ class Saver:
         else:
             with no_torch_function():
                 save = self._pack(tensor)
+                if (type(tensor) is not Tensor or vars(tensor)) and _comes_back_itself(tensor):
+                    save.guise = type(tensor), vars(tensor)
         tape.cursor.saves += 1
         self.recent.append((id(tensor), save))
         return save

@@ -20,7 +20,7 @@ from ..compat.interceptor import not_intercepted
 from ..compat.modules import all_modules, any_compiled
 from ..compat.tensors import bytes_of, tensor_leaves
 from ..graph.schedule import OFFLOAD
-from ..graph.tape import CHECKPOINT
+from ..graph.tape import CHECKPOINT, UndoLog
 from ..runtime.compiled import CompiledPass
 from ..runtime.forward_pass import ForwardPass
 from ..sizes import format_size
@@ -64,14 +64,31 @@ def _why_left(module: nn.Module, modules: list[nn.Module]) -> str:
     return "it updates a norm's running statistics twice" * tracks
 
 
+# %% ../../nbs/source/17_integrations/01_own_switch.ipynb #e4ab9978
+def _unless_stateful(run: Callable[[], Any], module: nn.Module, running: ForwardPass) -> list[Any]:
+    """The result of `run`, in a list. That is empty if it wrote to a weight or a buffer."""
+    tape, log = running.tape, UndoLog(all_modules(module), running.workload.backend)
+    outer, writes = tape.undo_log, tape.outside_writes
+    try:
+        tape.undo_log = log
+        result = run()
+    finally:
+        tape.undo_log = outer
+    if tape.outside_writes == writes:
+        return [result]
+    log.undo()
+    return []
+
+
 # %% ../../nbs/source/17_integrations/01_own_switch.ipynb #7faf4e47
 def _in_place_of(
-    own: Callable[..., Any], running: ForwardPass, lags: list[bool]
+    module: nn.Module, running: ForwardPass, lags: list[bool], stateful: set[int]
 ) -> Callable[..., Any]:
     """A function that runs a layer just once, for as long as `running` is being recorded.
 
     It notes in `lags` whether the device is a whole layer behind the host.
     """
+    own = vars(module)[_FUNCTION]
 
     def run_layer(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # An outer checkpoint will run this layer again with `own`, and must get the same saves.
@@ -81,10 +98,15 @@ def _in_place_of(
         start = running.workload.backend.mark()
         try:
             running.tape.replays_functions = True  # the switch would have run them twice too
-            return layer(*args, **kwargs)
+            if not running.tape.cursor.checking:
+                return layer(*args, **kwargs)
+            if outputs := _unless_stateful(partial(layer, *args, **kwargs), module, running):
+                return outputs[0]
         finally:
             running.tape.replays_functions = False
             lags.append(start is None or not start.query())
+        stateful.add(id(module))
+        return own(layer, *args, **kwargs)
 
     return run_layer
 
@@ -137,6 +159,9 @@ class OwnSwitch:
     stays_on = ""
     faster_up_to = 0  # the bytes of the largest batch for which it is faster than we are
 
+    def __init__(self) -> None:
+        self.stateful: set[int] = set()  # the ids of the layers that write to their own state
+
     @contextmanager
     def replaced(self, running: ForwardPass) -> Iterator[None]:
         """Replace its function for the `running` pass, or else make that pass stand down."""
@@ -146,7 +171,9 @@ class OwnSwitch:
             if switched and replays and not running.is_over:
                 others = set(map(_function_of, switched)) - {checkpoint}
                 can_offload = running.scheduler.strategy.offload and running.workload.backend.link
-                if others and can_offload and all(map(_offloads, others)):
+                if running.workload.has_other_hooks:
+                    self.stays_on = "saved-tensor hooks of yours get its checkpoints"
+                elif others and can_offload and all(map(_offloads, others)):
                     running.workload.offloads = True
                 elif others:
                     self.stays_on = "it offloads, or has a function of its own"
@@ -165,7 +192,8 @@ class OwnSwitch:
         compiled = "the compiler has traced it" * any_compiled(modules)
         has_norms = any("track_running_stats" in vars(module) for module in modules)
         for module in switched:
-            if reason := compiled or _why_left(module, all_modules(module) if has_norms else []):
+            reason = compiled or "it updates a layer's state twice" * (id(module) in self.stateful)
+            if reason := reason or _why_left(module, all_modules(module) if has_norms else []):
                 running.scheduler.warn_once(
                     "The model's own gradient checkpointing stays on, and fastai_ckpt covers only "
                     f"the rest of the step, since results would differ without it: {reason}."
@@ -175,7 +203,7 @@ class OwnSwitch:
             if running.workload.loop.leaves_switch:
                 vars(module)[_FUNCTION] = partial(_unrecorded, own)
             else:
-                vars(module)[_FUNCTION] = _in_place_of(own, running, lags)
+                vars(module)[_FUNCTION] = _in_place_of(module, running, lags, self.stateful)
                 replaced.append(module)
         for layer in _layers_in(replaced) if running.tape.cursor.checking else ():
             stack.enter_context(_watch(layer, running, partial(self._give_up, running)))

@@ -116,6 +116,7 @@ class Workload:
         self.backend, self.sharded = self.backends[0], sharded_units(modules)
         self.whole = self._in_loop  # the modules are all that trains
         self.offloads = False  # the model's own switch, which we stand in for, would have
+        self.has_other_hooks = False  # for saved tensors, which ours hide
         self.waits = False  # beside other passes of the same step
         self.knows_optimizer = self._in_loop  # or its figures are a cautious guess
         self.allocated = self.backend.allocated()  # outside any forward pass, once that is known

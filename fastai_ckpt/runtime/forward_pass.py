@@ -38,6 +38,7 @@ from fastai_ckpt.compat.autograd import (
     before_transform,
     in_transform,
     saved_hooks_allowed,
+    saved_tensors_may_change,
 )
 from fastai_ckpt.graph.guard import (
     Claim,
@@ -236,8 +237,12 @@ def _recorder_for(scheduler: Scheduler, tape: Tape, structure: Structure, first:
     if deferral.first_stage < scheduler.stage.first:
         deferral = replace(deferral, first_stage=scheduler.stage.first)
     recorder = Recorder(tape, keep_all, first, deferral, scheduler.writes)
-    recorder.by_mode, recorder.looks_for_operators = bool(structure.compiled), tape.cursor.checking
+    recorder.by_mode = bool(structure.compiled)
     return recorder
+
+
+# %% ../../nbs/source/13_runtime/03_forward_pass.ipynb #6bf37970
+_MUTATION = "Nothing is saved under allow_mutation_on_saved_tensors(), which needs its own hooks."
 
 
 # %% ../../nbs/source/13_runtime/03_forward_pass.ipynb #ab659743
@@ -245,10 +250,13 @@ def _start_hooks(forward: "ForwardPass", hooks: Hooks) -> None:
     tape, workload, scheduler = forward.tape, forward.workload, forward.scheduler
     if in_transform() or not saved_hooks_allowed():
         return forward.stand_down(TRANSFORMS)
+    if saved_tensors_may_change():
+        return forward.stand_down(_MUTATION)
     hooks.listen(partial(forward.stand_down, TRANSFORMS))
     if workload.backend.has_streams:  # the first operator may be on a side stream
         tape.cursor.on_side_stream(workload.backend)
     if active_pack_hook() is not None:
+        workload.has_other_hooks = True
         scheduler.warn_once(OTHER_HOOKS, RoundingWarning)
     if tape.path is None and workload.backend.supported:
         scheduler.strategy.prepare(workload)

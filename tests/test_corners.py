@@ -1,0 +1,157 @@
+"""Ordinary programs that reach the corners of the dispatcher and of autograd."""
+
+import itertools
+from functools import partial
+
+import pytest
+import torch
+from torch import nn
+
+from fastai_ckpt import CheckpointModule, CheckpointWarning, MemoryAware, Uniform
+from fastai_ckpt.graph.recorder import Recorder
+from tests.helpers import assert_trains_alike, loss_of
+
+pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
+each_strategy = pytest.mark.parametrize("strategy", [Uniform(2), MemoryAware("min")], ids=repr)
+ROWS, W, LATE = 256, 32, 4
+
+
+class Middle(nn.Module):
+    """Runs `work(self, hidden)` between two layers."""
+
+    def __init__(self, work):
+        super().__init__()
+        self.up, self.down, self.norm = nn.Linear(W, W), nn.Linear(W, W), nn.BatchNorm1d(W)
+        self.register_buffer("bank", torch.randn(ROWS, W))
+        self.work, self.calls = work, 0
+
+    def forward(self, x):
+        self.calls += 1
+        return self.down(self.work(self, self.up(x)).sin())
+
+
+def assert_alike(work, strategy, between=lambda block: None, **options):
+    def step(model):
+        loss = loss_of(model(torch.randn(ROWS, W)))
+        between(getattr(model, "module", model)[1])
+        return loss
+
+    make = lambda: nn.Sequential(*[Middle(work) for _ in range(4)])  # noqa: E731
+    wrap = partial(CheckpointModule, strategy=strategy)
+    assert_trains_alike(make, wrap, step, steps=LATE + 2, **options)
+
+
+def targets_under_autocast(_, hidden):
+    with torch.inference_mode(), torch.autocast("cpu"):
+        target = torch.einsum("ij,kj->ik", hidden, hidden[:W])
+    return hidden + target.clone()
+
+
+def statistics_on_the_side(block, hidden):
+    before = (hidden - block.norm.running_mean).tanh()
+    with torch.inference_mode():
+        block.norm(hidden)
+    return before + (hidden - block.norm.running_mean).tanh()
+
+
+@each_strategy
+@pytest.mark.parametrize("by_mode", [False, True])
+@pytest.mark.parametrize("work", [targets_under_autocast, statistics_on_the_side])
+def test_inference_mode_inside_a_pass(work, by_mode, strategy, monkeypatch):
+    monkeypatch.setattr(Recorder, "by_mode", property(lambda _: by_mode, lambda *_: None))
+    assert_alike(work, strategy)
+
+
+class Marked(torch.Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl
+
+
+class Fused(torch.autograd.Function):
+    """Reads the attributes and the class of what it saved, and fills in a gradient itself."""
+
+    @staticmethod
+    def forward(ctx, hidden, weight):
+        output = hidden + weight
+        ctx.save_for_backward(hidden, None, weight, output)
+        return output
+
+    @staticmethod
+    def backward(ctx, gradient):
+        hidden, _, weight, output = ctx.saved_tensors
+        assert type(hidden) is Marked and not hasattr(output, "scale")
+        if weight.requires_grad:
+            weight.grad = gradient.sum(0) * weight.scale
+        return gradient * hidden.scale * weight.scale, None
+
+
+@each_strategy
+@pytest.mark.parametrize("frozen", [False, True])
+def test_a_custom_function_gets_back_what_it_saved(frozen, strategy):
+    def work(block, hidden):
+        hidden, weight = hidden.as_subclass(Marked), block.norm.bias.requires_grad_(not frozen)
+        hidden.scale, weight.scale = 0.5, 0.1
+        (output := Fused.apply(hidden, weight)).scale = 2
+        return output
+
+    assert_alike(work, strategy)
+
+
+@each_strategy
+@pytest.mark.parametrize("by_data", [False, True])
+def test_a_hook_on_a_gradient_updates_a_buffer(by_data, strategy):
+    def work(block, hidden):
+        output, bank = (hidden + block.bank).tanh(), block.bank.data if by_data else block.bank
+        if block.calls > LATE:
+            output.register_hook(lambda _: [bank[3, 5].add_(1)] and None)
+        return output
+
+    assert_alike(work, strategy)
+
+
+def held(block, hidden):
+    block.output = (hidden + block.bank).tanh()
+    return block.output
+
+
+@each_strategy
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda block: block.output.data[3].zero_(),
+        lambda block: block.bank.set_(torch.randn(ROWS, W)),
+        lambda block: block.bank.t_().t_(),
+    ],
+    ids=["a saved activation", "set_", "t_"],
+)
+def test_a_write_between_the_passes(write, strategy):
+    assert_alike(held, strategy, between=write)
+
+
+NUMBERS = itertools.count()
+
+
+@each_strategy
+def test_an_operator_that_is_defined_late_and_writes(strategy):
+    def double(x: torch.Tensor) -> None:
+        x.numpy()[:] *= 2
+
+    def work(block, hidden):
+        other = hidden.detach() + 1
+        if block.calls > LATE:
+            name = f"tests::double_{next(NUMBERS)}"
+            torch.library.custom_op(name, double, mutates_args=("x",))(other)
+        return hidden * other
+
+    assert_alike(work, strategy)
+
+
+def test_saved_tensors_that_may_change_are_left_to_pytorch():
+    def gradient(wrap):
+        torch.manual_seed(0)
+        model = nn.Sequential(*[Middle(lambda _, x: x.tanh().add_(1)) for _ in range(2)])
+        with torch.autograd.graph.allow_mutation_on_saved_tensors():
+            loss_of(wrap(model)(torch.randn(ROWS, W))).backward()
+        return model[0].up.weight.grad
+
+    with pytest.warns(CheckpointWarning, match="allow_mutation_on_saved_tensors"):
+        assert torch.equal(gradient(CheckpointModule), gradient(lambda model: model))
