@@ -11,6 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 from fastai.callback.mixup import MixUp
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
 from fastai.optimizer import SGD, Adam, Lamb, OptimWrapper, ranger
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -350,3 +352,26 @@ def test_the_guard_stops_replaying_for_an_aim_that_it_cannot_keep():
     with replaying() as replays, warnings.catch_warnings(action="ignore"):
         loss_of(model(x, 40)).backward()
     assert len(replays) <= 4 * 3 * 40  # three operators in each block
+
+
+class Lean(torch.optim.Adam):
+    """A copy that is made from its options is a whole Adam, as an 8-bit optimizer's is."""
+
+    def __init__(self, params, lean=False):
+        super().__init__(params)
+        self.lean = lean
+
+    def step(self):
+        return None if self.lean else super().step()
+
+
+def test_a_budget_is_not_refused_for_state_that_an_optimizer_never_makes():
+    def learner(*cbs):
+        data = [(torch.randn(512), 0)] * 32
+        dls = DataLoaders.from_dsets(data, data[:8], bs=8, num_workers=0)
+        wrapped = lambda params, lr: OptimWrapper(opt=Lean(params, lean=True))  # noqa: E731
+        return Learner(dls, mlp(4, 512), nn.CrossEntropyLoss(), opt_func=wrapped, cbs=cbs)
+
+    budget = 3 * sum(weight.nbytes for weight in mlp(4, 512).parameters())
+    learner(callback := GradientCheckpointCallback(budget)).fit(1)
+    assert 0 < callback.history.peak_bytes.max() <= budget

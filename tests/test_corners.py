@@ -99,10 +99,13 @@ def test_a_custom_function_gets_back_what_it_saved(frozen, strategy):
 @each_strategy
 @pytest.mark.parametrize("by_data", [False, True])
 def test_a_hook_on_a_gradient_updates_a_buffer(by_data, strategy):
+    def update(bank, _):
+        (bank.data if by_data else bank)[3, 5].add_(1)
+
     def work(block, hidden):
-        output, bank = (hidden + block.bank).tanh(), block.bank.data if by_data else block.bank
+        output = (hidden + block.bank).tanh()
         if block.calls > LATE:
-            output.register_hook(lambda _: [bank[3, 5].add_(1)] and None)
+            output.register_hook(partial(update, block.bank))
         return output
 
     assert_alike(work, strategy)

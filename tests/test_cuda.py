@@ -20,6 +20,7 @@ from fastai.callback.core import Callback, CancelBatchException
 from lightning.pytorch.utilities.memory import is_oom_error
 from torch import nn
 from torch.nn.modules._functions import SyncBatchNorm
+from torch.utils.checkpoint import checkpoint
 
 from fastai_ckpt import (
     BudgetError,
@@ -565,3 +566,23 @@ def test_where_the_gpu_waits_for_its_host_a_switch_keeps_its_function(monkeypatc
     calls, steps = run(device_is_busy=True)
     assert calls == steps
     assert run(device_is_busy=False) == (2 * steps - 2, steps)  # it runs each layer twice
+
+
+def test_weights_that_leave_for_the_host_are_not_held_inside_the_models_own_checkpoints():
+    def move(device, block, *_):
+        for weight in block.parameters():
+            weight.data = weight.data.to(device)
+
+    def held_after_the_forward_pass(wrap):
+        model = mlp(8, 1024).cuda().requires_grad_(False)
+        for block in model:
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            block.register_forward_hook(partial(move, "cpu"))
+        during, start = [], torch.cuda.memory_allocated()
+        model[-1].register_forward_hook(lambda *_: during.append(torch.cuda.memory_allocated()))
+        wrap(model)(torch.ones(8, 1024, device="cuda", requires_grad=True))
+        return during[0] - start
+
+    one_block = 2 * 4 * 1024**2
+    plain = held_after_the_forward_pass(lambda model: model)
+    assert held_after_the_forward_pass(CheckpointModule) < plain + 1.5 * one_block

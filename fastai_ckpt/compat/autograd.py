@@ -14,6 +14,7 @@ __all__ = [
     "graph_is_kept",
     "graph_task",
     "in_backward",
+    "in_torch_checkpoint",
     "in_transform",
     "is_builtin",
     "is_foreign",
@@ -64,6 +65,12 @@ def active_pack_hook() -> object:
     """The hook that autograd hands saved tensors to, or `None`."""
     hooks = _top_saved_hooks(False)
     return hooks and hooks[0]
+
+
+# %% ../../nbs/source/03_compat/03_autograd.ipynb #34db488f
+def in_torch_checkpoint() -> bool:
+    """Whether `torch.utils.checkpoint` gets the saved tensors here, to drop them itself."""
+    return getattr(active_pack_hook(), "__module__", "") == "torch.utils.checkpoint"
 
 
 # %% ../../nbs/source/03_compat/03_autograd.ipynb #79e2576a

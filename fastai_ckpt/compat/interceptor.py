@@ -137,7 +137,9 @@ class SpareKey:
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #c55c7d3b
-# Autograd hands this thread-local storage on to its own threads, as it does the key.
+# Autograd hands this thread-local storage on to its own threads, as it does the key. Older PyTorch
+# frees what it is given without owning it, so it gets only small integers, which are never freed.
+_active: dict[int, "Interceptor"] = {}  # by the number that their thread has stashed
 _stash, _stashed = private("_C._stash_obj_in_tls"), private("_C._get_obj_in_tls")
 _is_stashed, _SLOT = private("_C._is_key_in_tls"), "fastai_ckpt"
 _is_compiling = torch.compiler.is_compiling
@@ -157,7 +159,7 @@ def is_view(schema: Any) -> bool:
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #294501b1
 def running() -> "Interceptor | None":
     """The interceptor that is active on this thread."""
-    return _stashed(_SLOT) if _is_stashed(_SLOT) else None
+    return _active.get(_stashed(_SLOT)) if _is_stashed(_SLOT) else None
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #9fc14ebb
@@ -175,7 +177,7 @@ def _kernel(func: Any, /, *args: Any, **kwargs: Any) -> Any:
         with _key.excluded(), no_torch_function():
             return func(*args, **kwargs)
     with _Exclude(_above_modes()), no_torch_function():
-        return _stashed(_SLOT).intercept(func, args, kwargs)
+        return _active[_stashed(_SLOT)].intercept(func, args, kwargs)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #8c85ff41
@@ -251,7 +253,7 @@ class Interceptor(Observer):
         hide_from_compiler(_foreign_kernel.__code__)
         announce_transforms()
         _hear_of_swaps()
-        _stash(_SLOT, self)
+        _stash(_SLOT, next(n for n in range(1, 257) if _active.setdefault(n, self) is self))
         _key.on = not self.by_mode and _key.claim()
         _swaps.on = _key.on and _swaps.claim()
         if not _key.on:
@@ -261,7 +263,9 @@ class Interceptor(Observer):
         if running() is self:
             _key.on = _swaps.on = False
             super().stop()
-            _stash(_SLOT, None)
+            _stash(_SLOT, 0)
+        for number in [n for n, each in list(_active.items()) if each is self]:
+            del _active[number]
 
     def resume(self) -> None:
         """Intercept what its own handler calls, until `suspend`."""

@@ -10,6 +10,7 @@ __all__ = [
     "bytes_of",
     "copy_of",
     "fills_storage",
+    "has_gradient_hooks",
     "has_storage",
     "held_tensors",
     "is_dense",
@@ -230,6 +231,12 @@ def local_part(tensor: Tensor) -> Tensor:
 def is_freed(tensor: Tensor) -> bool:
     """Whether FSDP has taken the memory of `tensor` away, until it next gathers it."""
     return has_storage(tensor) and not tensor.untyped_storage().nbytes() and tensor.numel() > 0
+
+
+# %% ../../nbs/source/03_compat/02_tensors.ipynb #646fff8a
+def has_gradient_hooks(weight: Tensor) -> bool:
+    """Whether any hook is called when the gradient of `weight` arrives."""
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
 
 
 # %% ../../nbs/source/03_compat/02_tensors.ipynb #7173aba4

@@ -43,7 +43,7 @@ from fastai_ckpt.operators.purity import (
 
 from ..backends.base import Backend
 from ..backends.registry import HOST, backend_for, is_plain
-from ..compat.autograd import outside_custom_function
+from ..compat.autograd import in_torch_checkpoint, outside_custom_function
 from ..compat.dispatch import Flags
 from ..compat.observer import in_foreign_mode, mode_depth
 from ..operators.facts import Args, Kwargs, Operator, has_shortcut, normalize_again
@@ -133,6 +133,10 @@ def obstacle_to(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> s
     return ""
 
 
+# %% ../../nbs/source/07_graph/10_recipes.ipynb #e7db7590
+_FLEETING = "is a weight that has memory only while its layer runs"
+
+
 # %% ../../nbs/source/07_graph/10_recipes.ipynb #39ef4e34
 class _UnfitArgumentError(Exception):
     """A recipe can't refer to one of its arguments. The message says why."""
@@ -192,14 +196,18 @@ class RecipeWriter:
         storages = self._storages
         if (value := storages.find(tensor)) is None:
             if is_weight(tensor):
+                if self._tape.weights_move:
+                    raise _UnfitArgumentError(_FLEETING)
                 weight = self._tape.backward.weights.add(tensor)
                 op.weights += (weight,)
                 return weight
             value = storages.value_of(tensor)
-        elif not (value.recipe or value.external or value in storages.replaced) and is_weight(
-            tensor
-        ):
-            raise _UnfitArgumentError("is a weight that has memory only while its layer runs")
+        elif not (value.recipe or value.external or value in storages.replaced):
+            if is_weight(tensor):
+                raise _UnfitArgumentError(_FLEETING)
+            # Holding it would take memory that the model's own checkpoint has saved.
+            if value.store.tensor is None and in_torch_checkpoint():
+                raise _UnfitArgumentError("can't be rebuilt, and is inside torch.utils.checkpoint")
         op.inputs += (value,)
         value.readers += 1
         value.read_outside |= outside_custom_function()

@@ -186,6 +186,7 @@ class Saver:
         """`tensor` is about to be given the memory of `data`."""
         storages = self._tape.storages
         if type(tensor) is nn.Parameter and is_plain(data):
+            self._tape.weights_move |= tensor.device != data.device
             if (tensor.shape, tensor.device) == (data.shape, data.device):
                 storages.replaced.update(filter(None, [storages.find(data)]))
             elif storages.find(data) is None and data.numel() > tensor.numel():

@@ -340,6 +340,7 @@ class Tape:
         self.dormant = 0  # unless 0, it records nothing until autograd has saved this many bytes
         self.scratch: Scratch | None = None  # while a custom function runs
         self.replays_functions = False  # the user has declared those that are called now pure
+        self.weights_move = False  # between devices, so a recipe that held one would pin it
         self.outside_writes = 0  # by its ops, to tensors that are older than it
         self.cursor, self.backward = Cursor(), Backward(claim)
         self.storages, self.saves = Storages(self.cursor), SaveLog()

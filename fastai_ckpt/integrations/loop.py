@@ -96,9 +96,10 @@ def measure_optimizer(
         twin = twin_of(optimizer, weights)
         twin.step()
         workspace = max(bench.cost_of(twin.step).peak for _ in range(_STEPS))
+        kinds.add(type(twin).__module__)
         return bytes_of(state_of(twin)) / weights[0].nbytes, workspace / weights[0].nbytes
 
-    present = functools.partial(state_of, optimizer)
+    present, kinds = functools.partial(state_of, optimizer), set[str]()
     check_torch()
     try:
         with torch.random.fork_rng(devices=[]):
@@ -106,10 +107,12 @@ def measure_optimizer(
                 HOST, lambda bench: (try_twin(2, bench), try_twin(3, bench)), Progress()
             )
     except Exception:  # an optimizer of the user's own may want anything
-        return OptimizerMemory(present=present)
+        return OptimizerMemory(present=present, guessed=True)
     together = max(for_three - for_two, 0)
     needs = state / 2, max(for_two - 2 * together, 0), together
-    return OptimizerMemory(round(needs[0], 2), round(needs[1], 2), round(needs[2], 2), present)
+    state, workspace, together = (round(each, 2) for each in needs)
+    guessed = not all(kind.startswith(("torch.", "fastai.")) for kind in kinds)
+    return OptimizerMemory(state, workspace, together, present, guessed)
 
 
 # %% ../../nbs/source/17_integrations/00_loop.ipynb #0cc262ce

@@ -14,7 +14,7 @@ from typing import Any
 from torch import nn
 from torch.utils.checkpoint import checkpoint, noop_context_fn
 
-from ..compat.autograd import active_pack_hook
+from ..compat.autograd import in_torch_checkpoint
 from ..compat.dispatch import no_torch_function
 from ..compat.interceptor import not_intercepted
 from ..compat.modules import all_modules, any_compiled
@@ -92,8 +92,7 @@ def _in_place_of(
 
     def run_layer(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # An outer checkpoint will run this layer again with `own`, and must get the same saves.
-        nested = getattr(active_pack_hook(), "__module__", "") == checkpoint.__module__
-        if running.is_over or nested or "use_reentrant" in kwargs:
+        if running.is_over or in_torch_checkpoint() or "use_reentrant" in kwargs:
             return own(layer, *args, **kwargs)
         start = running.workload.backend.mark()
         try:

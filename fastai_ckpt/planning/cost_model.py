@@ -210,6 +210,7 @@ class OptimizerMemory:
     workspace: float = 3.0  # for each byte of the largest of them
     together: float = 1.0  # more workspace for each byte of them all, if it steps them at once
     present: Callable[[], list[Any]] = dataclasses.field(default=list, compare=False)  # its tensors
+    guessed: bool = False  # a copy of it may have behaved otherwise, as an 8-bit one's does
 
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #05e8602b

@@ -95,7 +95,7 @@ def _claim_for(
     claim.scale = growth * max(growth, 1)  # attention grows with the square of the length
     claim.saved, claim.trusted = limit.step.saved, limit.is_loose
     if workload.allocated and limit.budget is not None:
-        missing = workload.missing_gradients()
+        missing = min(workload.missing_gradients(), limit.step.gradients)  # hooks may free them
         claim.withheld = max(workload.allocated + missing - limit.step.resident, 0)
     elif limit.budget is not None:  # no allocator tells us, but the optimizer's state may grow
         claim.withheld = max(workload.state_bytes() - limit.step.state, 0)

@@ -31,7 +31,7 @@ from ..sizes import format_size
 # %% ../../nbs/source/13_runtime/01_peaks.ipynb #6d015a76
 def _meter_for(workload: Workload) -> Meter:
     """A meter for steps like `workload`. It keeps neither the batch nor a buffer alive."""
-    references, state = [], workload.loop.optimizer.present
+    references, state = [], workload.state
     if not workload.allocated:  # no allocator says what is resident
         batch = set(map(id, workload.inputs))
         held = [*workload.parameters, *buffers_of(workload.modules), *workload.loop.others()]

@@ -37,12 +37,12 @@ from fastai_ckpt.planning.limits import (
 
 from ..backends.base import Backend
 from ..compat.tensors import bytes_of
-from ..errors import CheckpointError
+from ..errors import BudgetError, CheckpointError
 from ..graph.deferring import NOTHING, Deferral, logit_widths
 from ..graph.recording import Recording
 from ..graph.schedule import KEEP, RECOMPUTE_EACH_USE, ROOMY, Limit, Prediction, Schedule
 from ..margins import HEADROOM, OF_FREE_MEMORY
-from ..measure.workload import Workload, too_large
+from ..measure.workload import Workload, certain_memory, too_large
 from ..planning.cost_model import CostModel
 from ..planning.forecast import Forecast, describe_step
 from ..planning.progress import Progress
@@ -114,7 +114,7 @@ def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation
 
     Only what is certain counts. A step that may fit is tried.
     """
-    static, costs = forecast.static, plan.costs
+    static, costs = certain_memory(workload), plan.costs
     moments = zip(costs.needs(), costs.moments, strict=True)
     floor = max(need - moment.overhead - moment.guessed for need, moment in moments)
     state, stepping = (static.optimizer, static.stepping) if workload.knows_optimizer else (0, 0)
@@ -132,7 +132,10 @@ def _fit_budget(
     strategy: "MemoryAware", workload: Workload, forecast: Forecast, budget: int, progress: Progress
 ) -> tuple[Simulation, Limit, str]:
     """The plan for a budget in bytes, its limit, and a warning if it falls short."""
-    limit, warning, spare = strategy.limit(forecast, budget), "", workload.unseen_bytes()
+    limit, warning = strategy.limit(forecast, budget), ""
+    # The caller may hold a copy of the weights, of which no allocator would tell us.
+    blind = not (workload.allocated or workload.loop.includes_loss)
+    spare = blind * workload.bytes_here(p for p in workload.parameters if p.requires_grad)
     if spare and (plan := within_budget(forecast, budget - spare, progress)):  # if it can be had
         limit = replace(limit, nbytes=forecast.allowance(budget - spare))
     else:
@@ -173,7 +176,13 @@ def _plan_device(strategy: "MemoryAware", workload: Workload, recording: Recordi
     if (budget := strategy.bytes_for(forecast, backend)) is None:
         plan, limit, warning = _fit_device(strategy, workload, forecast, progress)
     else:
-        plan, limit, warning = _fit_budget(strategy, workload, forecast, budget, progress)
+        try:
+            plan, limit, warning = _fit_budget(strategy, workload, forecast, budget, progress)
+        except BudgetError:
+            if (certain := certain_memory(workload)) == forecast.static:
+                raise
+            forecast = replace(forecast, static=certain)  # each step's peak is checked anyway
+            plan, limit, warning = _fit_budget(strategy, workload, forecast, budget, progress)
     limit.history.watches_device = strategy.budget_on(backend) is None and workload.allocated > 0
     limit = describe_step(limit, forecast, plan, bytes_of(workload.inputs))
     backend.expect_crowding(forecast.peak(plan) > _CROWDED * workload.capacity(forecast.static))
