@@ -139,13 +139,15 @@ def test_an_operator_that_is_defined_late_and_writes(strategy):
         x.numpy()[:] *= 2
 
     def work(block, hidden):
-        other = hidden.detach() + 1
-        if block.calls > LATE:
-            name = f"tests::double_{next(NUMBERS)}"
-            torch.library.custom_op(name, double, mutates_args=("x",))(other)
+        getattr(block, "write", id)(other := hidden.detach() + 1)
         return hidden * other
 
-    assert_alike(work, strategy)
+    def define(block):
+        if block.calls == LATE:
+            name = f"tests::double_{next(NUMBERS)}"
+            block.write = torch.library.custom_op(name, double, mutates_args=("x",))
+
+    assert_alike(work, strategy, between=define)
 
 
 def test_saved_tensors_that_may_change_are_left_to_pytorch():

@@ -121,7 +121,7 @@ SANITIZED = """
     check = handler._handle_kernel_launch
     handler._handle_kernel_launch = lambda *args: races.extend(check(*args))  # not to raise them
     from fastai_ckpt.graph import values
-    from tests.test_devices import CheckpointError, CheckpointModule, deep, link, registry, step
+    from tests.test_devices import CheckpointError, CheckpointModule, base, deep, registry, step
 
     values.unobserved = contextlib.nullcontext  # which would hide the copies from the sanitizer
     vars(registry.backend_named("cuda").link)["seconds_per_byte"] = 1e-15

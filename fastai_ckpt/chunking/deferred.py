@@ -76,7 +76,7 @@ from ..backends.instruments import counting
 from ..backends.registry import is_plain
 from ..compat.autograd import in_transform, saved_hooks_allowed
 from ..compat.interceptor import intercepted
-from ..compat.observer import hide_from_compiler
+from ..compat.observer import hide_from_compiler, inside_compiler
 from ..operators.facts import Args, Kwargs, aten, describe
 
 # %% ../../nbs/source/06_chunking/01_deferred.ipynb #f8c88168
@@ -266,7 +266,7 @@ class Deferred(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Args = (), kwargs: Any = None) -> Any:
-        if torch.compiler.is_compiling():
+        if torch.compiler.is_compiling() or inside_compiler():
             with no_subclass_function():
                 return func(*args, **(kwargs or {}))
         return _call(func, types, args, kwargs or {})

@@ -4,7 +4,6 @@
 
 # %% auto #0
 __all__ = [
-    "FALL_THROUGH",
     "UNMARKED_VIEWS",
     "Interceptor",
     "Listener",
@@ -40,7 +39,7 @@ _is_included = private("_C._dispatch_tls_is_dispatch_key_included")
 _set_excluded = private("_C._dispatch_tls_set_dispatch_key_excluded")
 _is_excluded = private("_C._dispatch_tls_is_dispatch_key_excluded")
 _get_schema = private("_C._get_schema")
-FALL_THROUGH = torch.library.fallthrough_kernel
+_python_operators = private("library._defs")
 _has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
 _claiming, _COMPOSITE = threading.Lock(), "CompositeImplicitAutograd"
 
@@ -62,15 +61,16 @@ def is_composite(name: str) -> bool:
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #b9bb72bf
 class SpareKey:
-    """The key called `name`. Each operator that exists now gets what `kernel_for` gives it.
+    """The key called `name`. Operators fall through it, unless `kernel_for` gives them a kernel.
 
-    That has its name and its schema. With `None`, and if it is defined later, it gets `fallback`.
+    That is asked once for each operator, with its name and its schema. A fallback in Python would
+    need no such list, but older PyTorch fails in one under a dispatch mode.
     """
 
-    def __init__(
-        self, name: str, kernel_for: Callable[[str, Any], Any], fallback: Any = FALL_THROUGH
-    ) -> None:
-        self._name, self._kernel_for, self._fallback = name, kernel_for, fallback
+    def __init__(self, name: str, kernel_for: Callable[[str, Any], Any]) -> None:
+        self._name, self._kernel_for = name, kernel_for
+        self._asked: set[str] = set()
+        self._defined = -1  # how many operators Python had defined by then
         self._libraries: dict[str, torch.library.Library] = {}  # the kernels last as long as these
 
     @functools.cached_property
@@ -82,20 +82,22 @@ class SpareKey:
     def _only(self) -> Any:
         return look_up("_C.DispatchKeySet")(self.key)
 
-    def claim(self) -> bool:
-        """Register the kernels, unless someone else has the key."""
+    def claim(self, refresh: bool = False) -> bool:
+        """Register the kernels, unless someone else has the key. `refresh` finds C++'s new ones."""
         with _claiming:
             if not self._libraries:
                 if self.key is None or look_up("_C._dispatch_has_backend_fallback")(self.key):
                     return False
-                self._register_fallback()
-                for name in look_up("_C._dispatch_get_all_op_names")():
+                self._fall_through()
+            if refresh or self._defined != len(_python_operators):
+                self._defined = len(_python_operators)
+                for name in set(look_up("_C._dispatch_get_all_op_names")()) - self._asked:
                     self._register(name)
             return True
 
-    def _register_fallback(self) -> None:
+    def _fall_through(self) -> None:
         self._libraries["_"] = torch.library.Library("_", "IMPL")
-        self._libraries["_"].fallback(self._fallback, self._name)
+        self._libraries["_"].fallback(torch.library.fallthrough_kernel, self._name)
         # Higher-order operators, such as `torch.cond`, have a dispatcher of their own.
         look_up("_ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS").append(self.key)
         for operator in look_up("_ops._higher_order_ops").values():
@@ -107,6 +109,7 @@ class SpareKey:
             schema = _get_schema(operator, overload)
         except RuntimeError:  # a library has given it a kernel, but has yet to define it
             return
+        self._asked.add(name)
         if (kernel := self._kernel_for(name, schema)) is not None:
             if (space := name.partition("::")[0]) not in self._libraries:
                 self._libraries[space] = torch.library.Library(space, "IMPL")
@@ -186,25 +189,22 @@ def _decomposed(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #8e1e2f90
-def _foreign_kernel(func: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _kernel_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
     """Another library may define its operator again, so that is looked up for each call."""
-    func = operator_named(name := func.name())
-    if is_composite(name):
-        return _decomposed(func, *args, **kwargs)
-    return _kernel(func, *args, **kwargs)
+    return _kernel(operator_named(name), *args, **kwargs)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #dc81b695
 def _kernel_for(name: str, schema: Any) -> Any:
-    if not name.startswith("aten::"):
-        return FALL_THROUGH if name.startswith(("prim::", "profiler::")) else None
-    if is_view(schema) or is_composite(name):
-        return FALL_THROUGH
-    return functools.partial(_kernel, operator_named(name))
+    if is_view(schema) or is_composite(name) or name.startswith(("prim::", "profiler::")):
+        return None
+    if name.startswith("aten::"):
+        return functools.partial(_kernel, operator_named(name))
+    return functools.partial(_kernel_by_name, name)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #464a8dff
-_key = SpareKey(RECORDING_KEY, _kernel_for, fallback=_foreign_kernel)
+_key = SpareKey(RECORDING_KEY, _kernel_for)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #7d49cd8f
@@ -239,6 +239,7 @@ class Interceptor(Observer):
     """Between `start` and `stop`, the operators of this thread go to `intercept`."""
 
     by_mode = False  # the compiler's guards see a key, and would compile a model again
+    looks_for_operators = True  # that C++ has defined since. That takes a millisecond
 
     def intercept(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Answer a call. What this calls is not intercepted."""
@@ -250,11 +251,11 @@ class Interceptor(Observer):
     def start(self) -> None:
         check_torch()
         hide_from_compiler(_kernel.__code__)
-        hide_from_compiler(_foreign_kernel.__code__)
+        hide_from_compiler(_kernel_by_name.__code__)
         announce_transforms()
         _hear_of_swaps()
         _stash(_SLOT, next(n for n in range(1, 257) if _active.setdefault(n, self) is self))
-        _key.on = not self.by_mode and _key.claim()
+        _key.on = not self.by_mode and _key.claim(refresh=self.looks_for_operators)
         _swaps.on = _key.on and _swaps.claim()
         if not _key.on:
             super().start()

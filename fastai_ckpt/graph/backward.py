@@ -168,9 +168,10 @@ def rescue_from_pending(storage: torch.UntypedStorage) -> None:
     """Give each waiting pass a copy of `storage`, if its recipes read it, before it is written."""
     for backward in _pending_now() if pending else ():
         value = backward.external_on(storage)
-        if in_backward() and (value or backward.weights.include(storage)):
+        if not in_backward():  # there a weight is stepped, or FSDP fills it again
+            backward.weights.rescue(storage)
+        elif value:
             hooks_write.set()
-        backward.weights.rescue(storage)
         kept = value.store.tensor if value else None
         # If it has been changed already, replay has to say so.
         if value and kept is not None and value.store.version == version(kept):
@@ -186,7 +187,7 @@ def _before_write(func: Any, args: Args, kwargs: Kwargs) -> None:
         operator = describe(func)
         written = args[:1] if operator.reshapes else operator.written(args, kwargs)
         for tensor in filter(is_plain, written):
-            for backward in _pending_now():
+            for backward in () if in_backward() else _pending_now():
                 backward.weights.mark_if_stepped(tensor.untyped_storage())
             rescue_from_pending(tensor.untyped_storage())
 

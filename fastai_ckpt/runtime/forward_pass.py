@@ -237,7 +237,7 @@ def _recorder_for(scheduler: Scheduler, tape: Tape, structure: Structure, first:
     if deferral.first_stage < scheduler.stage.first:
         deferral = replace(deferral, first_stage=scheduler.stage.first)
     recorder = Recorder(tape, keep_all, first, deferral, scheduler.writes)
-    recorder.by_mode = bool(structure.compiled)
+    recorder.by_mode, recorder.looks_for_operators = bool(structure.compiled), tape.cursor.checking
     return recorder
 
 
