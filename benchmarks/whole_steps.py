@@ -79,7 +79,7 @@ class Images(NamedTuple):
         callbacks = [first, TrainEvalCallback(), MixedPrecision(), last]
         if (arguments := METHODS[method]) is not None:
             callbacks.append(fastai_ckpt.GradientCheckpointCallback(*arguments))
-        loss = CrossEntropyLossFlat(axis=1)
+        loss = CrossEntropyLossFlat(axis=1 if self.segments else -1)
         Learner(DataLoaders(*loaders), model, loss, cbs=callbacks, default_cbs=False).fit(1, 1e-4)
 
 
