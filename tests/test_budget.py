@@ -292,6 +292,7 @@ def test_a_very_deep_graph_is_freed_without_overflowing_the_stack():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs RLIMIT_DATA")
+@pytest.mark.sweep
 def test_under_an_operating_system_limit_plain_training_dies_and_ours_finishes():
     child = [sys.executable, "-m", "tests.limited_process"]
     done = subprocess.run(child, capture_output=True, text=True, cwd=Path(__file__).parents[1])

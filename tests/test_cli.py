@@ -178,7 +178,7 @@ def test_bad_input_gets_a_message(arguments, message, capsys):
     assert status == 2 and message in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("arch", ["resnet18", "test_vit"])
+@pytest.mark.parametrize("arch", [pytest.param("resnet18", marks=pytest.mark.sweep), "test_vit"])
 def test_plan_answers_for_a_batch_that_this_machine_could_not_run(arch, capsys):
     assert main(["plan", arch, "--size", "160", "--bs", "1000000", "--budget", "8GB"]) == 0
     assert "A batch of 1000000 does not fit 8 GB" in capsys.readouterr().out

@@ -174,6 +174,7 @@ def test_the_search_for_a_setting_leaves_pythons_state_alone():
 
 @pytest.mark.parametrize("in_place", [False, True], ids=["torch.compile", "module.compile"])
 @pytest.mark.parametrize("profiling", [False, True])
+@pytest.mark.sweep
 def test_the_search_keeps_the_compilers_settings_and_other_functions(profiling, in_place):
     def backend(graph, inputs):
         seen.append((inductor.fallback_random, functorch.activation_memory_budget))

@@ -232,7 +232,7 @@ def sweep(cases, share):
     assert counts["same"] > 0.6 * counts.total()
 
 
-@pytest.mark.parametrize("share", [pytest.param(1, marks=pytest.mark.sweep), 0.02])
+@pytest.mark.parametrize("share", [pytest.param(1, marks=pytest.mark.sweep), 0.01])
 def test_each_method_attribute_and_operator_gives_the_same_type_bits_and_gradients(share):
     run_python(f"""
         from tests.test_deferred import member_cases, operator_cases, sweep

@@ -217,7 +217,9 @@ OTHER_LEARNERS = {
 }
 
 
-@pytest.mark.parametrize("strategy", [None, Uniform(2)], ids=repr)
+@pytest.mark.parametrize(
+    "strategy", [None, pytest.param(Uniform(2), marks=pytest.mark.sweep)], ids=repr
+)
 @pytest.mark.parametrize("name", OTHER_LEARNERS)
 def test_other_learners(name, strategy):
     def plain():
@@ -288,7 +290,9 @@ def test_peak_mem_reaches_the_table_the_csv_and_tensorboard(capsys):
 
 
 @pytest.mark.parametrize("options", [{"enabled": False}, {"strategy": Uniform(2)}, {"ratio": 0.5}])
-@pytest.mark.parametrize("make", [partial(convnet, 6, 16), fastai.resnet18])
+@pytest.mark.parametrize(
+    "make", [partial(convnet, 6, 16), pytest.param(fastai.resnet18, marks=pytest.mark.sweep)]
+)
 def test_the_cpu_meter_is_close_to_the_allocator(make, options):
     # Smaller images leave 2x2 maps, whose kernels' scratch varies widely from CPU to CPU.
     loaders = {"count": 16, "size": 128, "bs": 8}

@@ -535,6 +535,7 @@ def test_weights_that_are_released_after_each_layer_are_not_held(budget, most):
 
 
 @pytest.mark.parametrize("make", [awd_lstm, qlora_llama])
+@pytest.mark.sweep
 def test_recurrent_and_4_bit_models_need_no_more_than_by_hand(make):
     if make is qlora_llama:
         pytest.importorskip("bitsandbytes")

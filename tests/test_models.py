@@ -14,6 +14,7 @@ from tests.helpers import assert_identical, assert_trains_alike, cases, loss_of,
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 # Smaller ones of these train in test_switches.py and test_fastai.py.
 SWEPT = {"convnext_nano", "gpt2", "swin_tiny", "unet18", "unet18_attention", "vit_small"}
+SWEPT |= {"densenet121", "vgg11_bn", "xresnet34"}
 
 
 def run(name, wrap):

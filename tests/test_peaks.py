@@ -91,7 +91,10 @@ class Sized(nn.Sequential):
 
 @pytest.mark.parametrize(
     ("small", "large"),
-    [(1, 100), (torch.arange(5000) < 50, torch.arange(5000) > 0)],
+    [
+        (1, 100),
+        pytest.param(torch.arange(5000) < 50, torch.arange(5000) > 0, marks=pytest.mark.sweep),
+    ],
     ids=["an argument", "a mask"],
 )
 def test_a_pass_that_outgrows_its_inputs_keeps_the_budget_and_recording_stops_again(small, large):

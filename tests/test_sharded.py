@@ -195,6 +195,7 @@ def test_fsdp2():
     on_two_ranks(rank_main)
 
 
+@pytest.mark.sweep
 def test_the_guides_script_runs_under_torchrun():
     root = Path(__file__).parents[1]
     guide = (root / "docs/several-gpus.md").read_text("utf-8")

@@ -164,6 +164,7 @@ def test_blocks_of_a_hand_written_forward_are_numbered_as_they_run():
         assert [manager.get_checkpoint(name) is not None for name in "cab"] == [False, True, False]
 
 
+@pytest.mark.sweep
 def test_resnet50_in_four_segments_needs_at_most_two_fifths():
     x = torch.randn(4, 3, 192, 192)
     plain, ours = (
@@ -270,7 +271,15 @@ def test_every_way_in_takes_the_same_arguments(way_in):
             way_in(*args, **named)
 
 
-@pytest.mark.parametrize("name", ["xresnet34", "efficientnet_b0", "vit_small", "gpt2"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        "xresnet34",
+        pytest.param("efficientnet_b0", marks=pytest.mark.sweep),
+        pytest.param("vit_small", marks=pytest.mark.sweep),
+        "gpt2",
+    ],
+)
 def test_a_block_strategy_says_about_what_it_saves_and_plots_that(name):
     workload = ARCHITECTURES[name](small=True)
     plain = step_peak(workload.model, workload.batch)

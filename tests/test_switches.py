@@ -108,6 +108,7 @@ MODELS = {
 # Each has a close relative in the usual run.
 SWEPT = {"mistral", "qwen3", "olmo2", "gpt_neox", "phi", "phi3", "bloom", "falcon", "opt", "bart"}
 SWEPT |= {"deberta-v2", "modernbert", "dinov2", "eva", "byobnet", "efficientnet_gn", "unet"}
+SWEPT |= {"conditional unet", "swin", "timm's vit", "dit", "convnext", "efficientnet", "gemma2"}
 
 
 def two_steps(make, how):
@@ -147,7 +148,9 @@ def test_a_key_value_cache_is_named_when_it_costs_over_a_tenth(strategy, use_cac
     assert any("use_cache=False" in str(each.message) for each in recwarn) == use_cache
 
 
-@pytest.mark.parametrize("together", [True, False], ids=["one recording", "two"])
+@pytest.mark.parametrize(
+    "together", [pytest.param(True, marks=pytest.mark.sweep), False], ids=["one recording", "two"]
+)
 def test_low_keeps_its_word_in_every_step_of_two_passes_of_changing_lengths(together):
     def steps(how):
         seed()

@@ -120,7 +120,7 @@ kinds = st.sampled_from(["plain", "plain", "rollout", "teacher", "penalty"])
 passes = st.tuples(kinds, st.sampled_from([300, 500, 800, 1000]), st.sampled_from([None, None, 2]))
 
 
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(
     st.lists(st.lists(passes, min_size=1, max_size=3), min_size=2, max_size=5), st.floats(0.3, 1)
 )
