@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fastai_ckpt import CheckpointModule, CheckpointWarning, MemoryAware, Uniform
+from fastai_ckpt.graph.checksums import checksum, differ
 from fastai_ckpt.graph.recorder import Recorder
 from tests.helpers import assert_trains_alike, loss_of
 
@@ -160,3 +161,16 @@ def test_saved_tensors_that_may_change_are_left_to_pytorch():
 
     with pytest.warns(CheckpointWarning, match="allow_mutation_on_saved_tensors"):
         assert torch.equal(gradient(CheckpointModule), gradient(lambda model: model))
+
+def test_the_checks_of_tiny_activations_take_less_than_those_do():
+    def make():
+        return nn.Sequential(*[nn.Sequential(nn.Linear(16, 16), nn.ReLU()) for _ in range(100)])
+
+    wrap = partial(CheckpointModule, ratio=0.5)
+    assert_trains_alike(make, wrap, lambda model: loss_of(model(torch.randn(2, 16))))
+
+
+@pytest.mark.parametrize("width", [2, 16, 2048])
+def test_a_checksum_sees_two_samples_swap(width):
+    batch = torch.randn(4, width, generator=torch.Generator().manual_seed(0))
+    assert differ(*(checksum(each.untyped_storage()) for each in (batch, batch[[1, 0, 2, 3]])))

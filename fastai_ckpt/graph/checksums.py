@@ -40,7 +40,7 @@ from ..operators.purity import bar
 _WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by their size
 # Primes, so that the columns cut across a tensor's own rows. A small tensor gets few.
 _COLUMNS, _COLUMN_BYTES = (3, 7, 11, 13, 17, 19, 23, 29, 31, 37, 41, 43, 47, 53, 59, 61), 4096
-SAMPLE_WORDS = 256
+SAMPLE_WORDS, _FEW_WORDS = 256, 512
 mismatches: list[str] = []  # the block of each one so far
 
 # %% ../../nbs/source/07_graph/01_checksums.ipynb #5c8fd8d3
@@ -66,11 +66,12 @@ mismatches: list[str] = []  # the block of each one so far
 def _table(nbytes: int) -> Layout:
     """How to read `nbytes` as rows of integers. The rows overlap, so that one kernel reads all."""
     size = min(nbytes & -nbytes or 8, 8)
-    count = nbytes // size
+    if (count := nbytes // size) <= _FEW_WORDS:
+        return _WORDS[size], 0, (count, 1), (1, 1)
     widest = [each for each in _COLUMNS if each * _COLUMN_BYTES <= nbytes][-4:] or _COLUMNS[:1]
     columns = min(widest, key=lambda columns: count % columns)
     rows, rest = divmod(count, columns)
-    return _WORDS[size], 0, (rows, columns + rest) if rows else (1, count), (columns, 1)
+    return _WORDS[size], 0, (rows, columns + rest), (columns, 1)
 
 
 # %% ../../nbs/source/07_graph/01_checksums.ipynb #bd7db4f8
@@ -78,6 +79,8 @@ def checksum(storage: torch.UntypedStorage, nbytes: int = sys.maxsize) -> Tensor
     """The first `nbytes` of `storage`, or all, read as a table of integers and summed by column."""
     with unobserved():
         words = on_storage(storage, _table(min(nbytes, storage.nbytes())))
+        if words.size(1) == 1:  # columns would outweigh so few words, so each counts by its place
+            words = words * torch.arange(1, 2 * len(words) + 1, 2, device=words.device)[:, None]
         sums = words.sum(0, dtype=words.dtype)
         return sums if sums.dtype is torch.int64 else sums.long()
 
