@@ -162,6 +162,7 @@ def test_saved_tensors_that_may_change_are_left_to_pytorch():
     with pytest.warns(CheckpointWarning, match="allow_mutation_on_saved_tensors"):
         assert torch.equal(gradient(CheckpointModule), gradient(lambda model: model))
 
+
 def test_the_checks_of_tiny_activations_take_less_than_those_do():
     def make():
         return nn.Sequential(*[nn.Sequential(nn.Linear(16, 16), nn.ReLU()) for _ in range(100)])
