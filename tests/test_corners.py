@@ -175,3 +175,15 @@ def test_the_checks_of_tiny_activations_take_less_than_those_do():
 def test_a_checksum_sees_two_samples_swap(width):
     batch = torch.randn(4, width, generator=torch.Generator().manual_seed(0))
     assert differ(*(checksum(each.untyped_storage()) for each in (batch, batch[[1, 0, 2, 3]])))
+
+
+def test_a_higher_order_operator_under_inference_mode_where_a_mode_intercepts(monkeypatch):
+    def work(_, hidden):
+        with torch.inference_mode():
+            target = torch.ops.higher_order.cond(
+                torch.tensor(True), torch.sin, torch.cos, (hidden,)
+            )
+        return hidden + target.clone()
+
+    monkeypatch.setattr(Recorder, "by_mode", property(lambda _: True, lambda *_: None))
+    assert_alike(work, Uniform(2))

@@ -27,8 +27,15 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from fastai_ckpt.compat.dispatch import (
+    RECORDING_KEY,
+    WRITING_KEY,
+    is_unobserved,
+    no_torch_function,
+    schema_of,
+)
+
 from .autograd import announce_transforms
-from .dispatch import RECORDING_KEY, WRITING_KEY, is_unobserved, no_torch_function
 from .observer import Observer, hide_from_compiler
 from .private import check_torch, look_up, private
 
@@ -282,7 +289,9 @@ class Interceptor(Observer):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_torch_function():
-            if not (torch.is_inference_mode_enabled() and is_composite(func.name())):
+            # A higher-order operator has no schema, and the dispatcher doesn't know its name.
+            whole = torch.is_inference_mode_enabled() and schema_of(func) is not None
+            if not (whole and is_composite(func.name())):
                 return self.intercept(func, args, kwargs or {})
             try:
                 self.resume()
