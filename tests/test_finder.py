@@ -24,7 +24,7 @@ from fastai_ckpt.planning import progress
 from fastai_ckpt.planning.cost_model import StaticMemory
 from fastai_ckpt.planning.forecast import Forecast
 from fastai_ckpt.planning.progress import Progress
-from fastai_ckpt.report.finder import RECORDING_SECONDS, report_on
+from fastai_ckpt.report.finder import report_on
 from tests.helpers import assert_identical, convnet, mlp, seed
 from tests.learners import image_learner, outcome, quiet, true_peak
 from tests.traces import made_up
@@ -87,7 +87,7 @@ def test_each_row_is_the_plan_that_its_strategy_gets(count, seed, share, fragmen
         budget = row.strategy.budget
         simulation, _ = row.strategy.choose(forecast, budget, Progress())
         assert row.peak_bytes == forecast.peak(simulation)
-        assert row.estimated_time == 1 + (simulation.seconds + RECORDING_SECONDS * count) / 100
+        assert row.estimated_time == 1 + (simulation.seconds + 1e-4 * count) / 100
         assert row.fits == (budget <= report.budget)
         assert row.fits == (forecast.budget_for(row.peak_bytes) <= report.budget)
 

@@ -304,7 +304,7 @@ def test_an_autotuners_work_is_no_part_of_the_plan(declared):
         model = CheckpointModule(blocks(lambda x: function.apply(x).sin()), "low")
         for _ in range(2):
             loss_of(model(torch.randn(256, WIDTH))).backward()
-        (entry,) = model._checkpointer.scheduler.cache.entries
+        (entry,) = model._checkpointer.scheduler.controller.entries
         return len(entry.path.operators), model.plan.plain_peak_bytes
 
     cold, function = [True], function_of(tuned)

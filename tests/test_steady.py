@@ -20,7 +20,7 @@ from fastai_ckpt.graph.path import Cursor
 from fastai_ckpt.graph.recorder import Recorder
 from fastai_ckpt.graph.schedule import Policy
 from fastai_ckpt.graph.values import Op
-from fastai_ckpt.runtime.scheduler import Steadiness
+from fastai_ckpt.runtime.controller import Controller
 from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
     Lambda,
@@ -89,7 +89,7 @@ def test_a_steady_pass_records_only_what_it_replays(make, strategy, recorded, mo
     recorded.clear()
     monkeypatch.setattr(Op, "call", call)
     loss_of(model(batch)).backward()
-    policies = model._checkpointer.scheduler.cache.entries[0].schedule.policies
+    policies = model._checkpointer.scheduler.controller.entries[0].schedule.policies
     assert 0 < len(recorded) <= at_first - strategy.plans
     # A value that is packed gets a recipe too, in case packing it fails.
     assert set(recorded) == replayed or Policy.PACK in policies.values()
@@ -128,7 +128,7 @@ def test_the_shortcuts_can_end_at_any_op(how, strategy, monkeypatch):
 
     ended_at, original = [], Recorder.intercept
     monkeypatch.setattr(Recorder, "intercept", intercept)
-    monkeypatch.setattr(Steadiness, "steady", True)
+    monkeypatch.setattr(Controller, "steady", True)
     assert_trains_alike(
         lambda: convnet(depth=3), wrapped(strategy), images, steps=45 if how == "guard" else 90
     )

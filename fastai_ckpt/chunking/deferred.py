@@ -310,7 +310,7 @@ def _mapped(change: Callable[[Deferred], Tensor], items: Any) -> Any:
 
 
 # %% ../../nbs/source/06_chunking/01_deferred.ipynb #ca034bab
-def formula_of(tensor: Tensor) -> Formula:
+def formula_of(tensor: Tensor, room: float = 0) -> Formula:
     """The rows of `tensor`. Those of a large one are taken from its whole storage."""
     inner = tensor.memory.formula if isinstance(tensor, Deferred) else None
     if isinstance(tensor, Deferred) and inner is None:
@@ -326,7 +326,7 @@ def formula_of(tensor: Tensor) -> Formula:
         count = tensor.untyped_storage().nbytes() // (width * tensor.itemsize)
         with guards.only_views:
             matrix = tensor.detach().as_strided((count, width), (width, 1), 0)
-        inner = Source.of(alias(matrix))
+        inner = Source.of(alias(matrix), room=room)
     if len(index) == inner.count:
         return inner
     rows = np.arange(index.start, index.stop) if isinstance(index, range) else index
@@ -378,7 +378,7 @@ def _view(func: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 # %% ../../nbs/source/06_chunking/01_deferred.ipynb #99a3e13c
-def defer(func: Any, args: Args, kwargs: Kwargs, widening: bool = False) -> Any:
+def defer(func: Any, args: Args, kwargs: Kwargs, widening: bool = False, room: float = 0) -> Any:
     """Note a call, or run it by rows. Raise `NotByRowsError` if it needs its arguments whole."""
     operator, first, tensors = describe(func), args[0], tensors_in(args)
     waits = isinstance(first, Deferred) and first.memory.formula is not None
@@ -404,7 +404,7 @@ def defer(func: Any, args: Args, kwargs: Kwargs, widening: bool = False) -> Any:
         raise NotByRowsError
     if not widening and not is_large(2 * largest.nbytes):
         raise NotByRowsError
-    result = apply_rule(func, args, kwargs, formula_of, widening)
+    result = apply_rule(func, args, kwargs, functools.partial(formula_of, room=room), widening)
     if operator.name == "sum" and waits:
         before_sum(first)
     if not isinstance(result, Formula):

@@ -43,9 +43,9 @@ from ..operators.facts import Args, Kwargs, aten
 # %% ../../nbs/source/06_chunking/00_rows.ipynb #73a3b1bb
 ALIGNMENT = 16
 _CHUNKS, _MOST_ELEMENTS = 32, 2**24  # a chunk is this share of the rows, and no larger than that
-# Narrow logits, as a segmentation's, are small beside the other activations. A GPU would be done
-# with a small chunk of them before the host had launched the next.
-_NARROW, _FEW_CHUNKS = 256, 8
+# A GPU would be done with a small chunk before the host had launched the next. So there are fewer,
+# if the limit has room for the whole matrix so many times.
+_FEW_CHUNKS, _AMPLE = 8, 4
 Index = NDArray[np.int64]
 
 
@@ -87,10 +87,10 @@ class Formula:
 
     def chunks(self) -> list[tuple[int, int]]:
         """The first row of each chunk, and the one after its last."""
-        widest = max(self.width, *[each.width for each in self.sources() if not each.shared], 1)
-        most = min(self.count // _CHUNKS, _MOST_ELEMENTS // widest)
-        if widest < _NARROW and backend_for(self.device).runs_ahead:
-            most = min(self.count // _FEW_CHUNKS, _MOST_ELEMENTS // widest)
+        sources = self.sources()
+        widest = max(self.width, *[each.width for each in sources if not each.shared], 1)
+        roomy = any(each.room >= _AMPLE * 4 * self.count * widest for each in sources)
+        most = min(self.count // (_FEW_CHUNKS if roomy else _CHUNKS), _MOST_ELEMENTS // widest)
         # No chunk has just one row, whose sum a CPU would share out among its threads.
         starts = range(0, max(self.count - 1, 1), max(most // ALIGNMENT, 1) * ALIGNMENT)
         return list(itertools.pairwise([*starts, self.count]))
@@ -112,12 +112,13 @@ class Source(Formula):
 
     content: Content | None = field(repr=False)  # `None` while autograd holds the formula
     shared: bool = False
+    room: float = 0  # that the limit of its step has for chunks
 
     @classmethod
-    def of(cls, tensor: Tensor, shared: bool = False) -> "Source":
+    def of(cls, tensor: Tensor, shared: bool = False, room: float = 0) -> "Source":
         """The source that reads `tensor`."""
         count, width = (0, 0) if shared else (len(tensor), tensor.shape[1:].numel())
-        return cls(count, width, tensor.dtype, tensor.device, Content(tensor), shared)
+        return cls(count, width, tensor.dtype, tensor.device, Content(tensor), shared, room)
 
     @property
     def tensor(self) -> Tensor:
@@ -426,11 +427,7 @@ def _product(func: Any, args: Args, kwargs: Kwargs, by_rows: ByRows, widening: b
         _require(not bias and not all(formula.exact for formula in formulas))
         return _add_up(formulas, lambda one, other: one.t().mm(other))
     _require(widening or not by_rows(left).exact)
-    operands = [
-        *map(_copied, bias),
-        by_rows(left),
-        Source.of(right, shared=True),
-    ]
+    operands = [*map(_copied, bias), by_rows(left), Source.of(right, shared=True)]
     formula = call_of(functools.partial(func, **kwargs), operands, is_product=True)
     return formula if widening else in_chunks(formula)
 

@@ -126,7 +126,7 @@ class Backward:
         """Leave the backward pass to its plan if that will do, and to the guard if not."""
         claim.trusted &= not graph_is_kept()
         if claim.limit is not None:
-            if claim.limit.history.watches_device:
+            if claim.limit.watches_device:
                 look_at_device(claim)
             note_room(claim)
         # In a graph that is kept, no rebuilt value dies by itself.
@@ -136,9 +136,7 @@ class Backward:
             claim.enter(State.SETTLED)
 
     def _succeed(self) -> None:
-        backend, limit = self.claim.backend, self.claim.limit
-        if limit is not None and self.claim.measured:
-            limit.history.rooms.append(self.claim.room)
+        backend = self.claim.backend
         if not graph_is_kept():
             self.claim.stop_waiting()
         if len(backend.failures) > self.failures and not backend.searches():

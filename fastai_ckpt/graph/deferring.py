@@ -54,7 +54,9 @@ class Deferral:
 
     # A tensor that is made whole after all takes more than in plain training. With each plan that
     # finds so, formulas start later: at a cast, then at a log-softmax, and then not at all.
-    first_stage: int = 0
+    stage: int = 0
+    enabled: bool = True
+    room: float = 0  # that the limit leaves for a step. The more, the larger its chunks
 
     def is_logits(self, tensor: Tensor) -> bool:
         """Whether `tensor` is large, and has the width of logits."""
@@ -72,7 +74,7 @@ class Deferral:
 
 
 # %% ../../nbs/source/07_graph/11_deferring.ipynb #f11fbc5e
-NOTHING = Deferral(first_stage=len(_STAGES))
+NOTHING = Deferral(enabled=False)
 
 
 # %% ../../nbs/source/07_graph/11_deferring.ipynb #b9fff4b7
@@ -238,7 +240,7 @@ class Deferrer:
         if (name := operator.name) not in _STAGES:
             is_product = name in ("mm", "addmm") and self._deferral.defers_product(*args[-2:])
             return is_product and self._may_defer(args[-2], True)
-        if self._deferral.first_stage > _STAGES[name]:
+        if not self._deferral.enabled or self._deferral.stage > _STAGES[name]:
             return False
         if name != "_log_softmax":
             wanted = isinstance(args[0], Tensor) and self._deferral.is_logits(args[0])
@@ -277,7 +279,7 @@ class Deferrer:
             return _record_by_rows(observe, self._tape, func, args, kwargs)
         if (formulas or product or not memories) and self._can_wait(operator, plain, formulas):
             with contextlib.suppress(NotByRowsError):
-                result = defer(func, args, kwargs, widening=product)
+                result = defer(func, args, kwargs, product, self._deferral.room)
                 if isinstance(result, Deferred) and not operator.is_view:
                     self.sources.note(result.memory, plain)
                 return result

@@ -412,7 +412,7 @@ def give_way(claim: Claim, failures: int, spared: Spared = tuple) -> bool:
         return False
     if claim.limit is not None and claim.state is not State.SETTLED:
         claim.enter(State.GUARDED)
-        claim.limit.history.watches_device = True
+        claim.limit.watches_device = True
         look_at_device(claim)
     return True
 

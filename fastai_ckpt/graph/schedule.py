@@ -7,14 +7,12 @@ __all__ = [
     "KEEP",
     "OFFLOAD",
     "PACK",
-    "RECENT",
     "RECOMPUTE_EACH_USE",
     "RECOMPUTE_ONCE",
     "ROOMY",
     "Limit",
     "Measured",
     "Needs",
-    "PastSteps",
     "Policy",
     "Prediction",
     "Schedule",
@@ -25,13 +23,11 @@ __all__ = [
 # %% ../../nbs/source/07_graph/00_schedule.ipynb #ff7f6514
 import enum
 import math
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 # %% ../../nbs/source/07_graph/00_schedule.ipynb #6ea8f7da
-RECENT = 8  # steps: once so many have been ordinary, an odd one is forgotten
 ROOMY = 4  # how many times what it holds must fit a budget for a step to take shortcuts
 
 
@@ -63,18 +59,8 @@ class Measured(NamedTuple):
     state: int = 0  # the part of that which is the optimizer's
 
 
-# %% ../../nbs/source/07_graph/00_schedule.ipynb #5d042296
-@dataclass
-class PastSteps:
-    """What the steps under one limit have shown."""
-
-    watches_device: bool = False  # each has to fit what the device has free at the time, too
-    # The part of the limit that each recent step left for the measured pass
-    rooms: deque[float] = field(default_factory=lambda: deque(maxlen=RECENT))
-
-
 # %% ../../nbs/source/07_graph/00_schedule.ipynb #b5af41cf
-@dataclass(frozen=True)
+@dataclass
 class Limit:
     """A step's passes may hold `nbytes`, and `ratio` of all that plain training would save."""
 
@@ -85,7 +71,7 @@ class Limit:
     strict: bool = True  # a step that passes it is refused, not only warned of
     aim: bool = False  # it names no figure: a lone pass keeps it by dropping all that can go
     step: Measured = field(default_factory=Measured)
-    history: PastSteps = field(default_factory=PastSteps)
+    watches_device: bool = False  # each step has to fit what the device has free at the time, too
 
     @property
     def is_loose(self) -> bool:

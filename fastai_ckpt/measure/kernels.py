@@ -36,6 +36,7 @@ from ..compat.tensors import is_freed, layout_of, on_storage
 from ..graph.values import Blank, Op, Value, View, Weight, resolve
 from ..planning.cost_model import Packing
 from ..planning.progress import Progress
+from ..planning.timing import CALL_SECONDS
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #673a3075
 _T = TypeVar("_T")
@@ -47,6 +48,12 @@ class Cost(NamedTuple):
 
     seconds: float
     peak: int
+    launch: float = 0.0  # the part of that time after which the host was free to go on
+
+    @property
+    def busy(self) -> float:
+        """The seconds for which it kept the device busy."""
+        return max(self.seconds - self.launch, 1e-7)
 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #8b672746
@@ -62,8 +69,9 @@ class Bench(NamedTuple):
         self.backend.synchronize()
         before, start = self.gauge.live, time.perf_counter()
         work()
+        launch = (time.perf_counter() - start) * self.backend.runs_ahead
         self.backend.synchronize()
-        return Cost(time.perf_counter() - start, self.gauge.lap() - before)
+        return Cost(time.perf_counter() - start, self.gauge.lap() - before, launch)
 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #cdaa259e
@@ -100,7 +108,6 @@ def on_bench(backend: Backend, work: Callable[[Bench], _T], progress: Progress) 
 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #8f3d78c6
-_HOST_SECONDS = 3e-5  # what replay itself spends on an operator
 _SLOW = 0.005  # seconds: beside these, what a first call adds is lost
 _MOST_REMEMBERED = 10_000
 _known: dict[Hashable, Cost] = {}
@@ -116,7 +123,7 @@ def _measure(key: Hashable, prepare: Callable[[], Callable[[], object]], bench: 
         second = first if once else bench.cost_of(work)
         if len(_known) > _MOST_REMEMBERED:
             _known.clear()
-        _known[key] = Cost(min(first.seconds, second.seconds) + _HOST_SECONDS, second.peak)
+        _known[key] = min(first, second)._replace(peak=second.peak)
     return _known[key]
 
 
@@ -209,7 +216,8 @@ def probe_packing(value: Value, bench: Bench) -> Packing:
     pack = _measure((codec.pack, key), prepare_pack, bench)
     unpack = _measure((codec.pack, codec.unpack, key), prepare_unpack, bench)
     workspace = max(pack.peak, unpack.peak - value.nbytes)
-    return Packing(packed_bytes, pack.seconds + unpack.seconds, workspace, codec.signs_only)
+    seconds = pack.seconds + unpack.seconds + 2 * CALL_SECONDS
+    return Packing(packed_bytes, seconds, workspace, codec.signs_only)
 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #de0544c9

@@ -332,7 +332,8 @@ class _Rehearsal:
         gradients, moment = self._flight.gradients, self._flight.moment()
         saves = list(self._flight.borrowed().values())
         with observed():
-            moment.seconds, moment.burst = self._bench.cost_of(call)
+            cost = self._bench.cost_of(call)
+        moment.seconds, moment.burst = cost.busy, cost.peak
         return Rehearsed(saves, moment)
 
     def run(self, node: Node) -> Rehearsed | None:
@@ -362,8 +363,8 @@ class _Rehearsal:
             if moment.rehearsed and gradient_bytes and not (deferred_bytes or outlined):
                 self._prepare(node, moment, saves)
                 asked.clear()  # those reads were ours, not the kernel's
-            advance = functools.partial(self._advance, node, moment, bool(outlined))
-            moment.seconds, moment.burst = self._bench.cost_of(advance)
+            cost = self._bench.cost_of(lambda: self._advance(node, moment, bool(outlined)))
+        moment.seconds, moment.burst = cost.busy, cost.peak
         if deferred_bytes or outlined:
             made = list(map(gradients.get, node.next_functions))
             moment.deferred = max(
@@ -417,8 +418,8 @@ def rehearse(recording: Recording, bench: Bench, progress: Progress) -> list[Reh
     roots = [(edge.node, edge.output_nr) for edge in map(get_gradient_edge, recording.outputs)]
     order = node_order([node for node, _ in roots], recording.nodes.start)
     rehearsal, nodes = _Rehearsal(bench, roots), []
-    for done, node in enumerate(order):
-        progress.update("measuring the backward pass", done / len(order))
+    for node in order:
+        progress.update("measuring the backward pass")
         for rehearsed in filter(None, [rehearsal.run_hook(node), rehearsal.run(node)]):
             rehearsed.moment.node = sequence_nr(node) - recording.nodes.start
             nodes.append(rehearsed)

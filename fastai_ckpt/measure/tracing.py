@@ -10,6 +10,7 @@ import bisect
 import functools
 import itertools
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -20,6 +21,7 @@ from ..graph.recording import Recording
 from ..graph.values import Op, Value
 from ..planning.cost_model import Activation, CostModel, Moment, Recipe, Split
 from ..planning.progress import Progress
+from ..planning.timing import with_host
 from .chunks import Cutter
 from .kernels import Bench, Cost, Kernel, on_bench, probe_op, probe_packing
 from .rehearsal import Rehearsed, estimate_nodes, estimate_ops, rehearse
@@ -82,17 +84,15 @@ def _add_op(
     for value in made:
         activations[value.index].batched = len(fixed) < len(sources) or not (sources or op.weights)
     weight_bytes = sum(value.nbytes for value in fixed) + bytes_of(w.data for w in op.weights)
-    seconds, remeasure, cutter = cost.seconds if cost else op.seconds, None, None
+    seconds, remeasure, cutter = cost.busy if cost else op.seconds, None, None
     if op.func is not None and op.operator.convolves:
         kernel = Kernel(op.func, op.args, batches=1)
         cutter = cutters.setdefault(str(kernel.args), Cutter(op.func, kernel.args))
         remeasure = lambda share: kernel.peak(share) - int(share * made_bytes)  # noqa: E731
     moment = Moment(burst=workspace, node_end=op.index, weight_bytes=weight_bytes, seconds=seconds)
     moment.remeasure, moment.tried, moment.block = remeasure, op.tried, op.block
-    moment.node, moment.try_harder = (
-        op.index,
-        cutter and functools.partial(_less, cutter, made_bytes),
-    )
+    moment.node = op.index
+    moment.try_harder = cutter and functools.partial(_less, cutter, made_bytes)
     costs.moments.append(moment)
     if outputs := [value.index for value in made if value.recipe is op]:
         workspace += made_bytes - sum(activations[index].nbytes for index in outputs)
@@ -240,11 +240,11 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
         else:
             activation.held_until = max(last_moment(value.origin), value.born)
     checksums = _checksums(costs)
-    statistics = list(itertools.accumulate([0, *(op.statistics_bytes for op in recording.ops)]))
+    kept = list(itertools.accumulate([0, *(op.statistics_bytes for op in recording.ops)]))
     # The last step's survivors may live into this forward pass, and `rebuild_kept` runs beside
     # this step's.
     for at, moment in enumerate(costs.moments):
-        moment.carried += (held := statistics[min(at, costs.turn)])
+        moment.carried += (held := kept[min(at, costs.turn)])
         moment.carried_weights += held
         moment.overhead += _SCALARS + checksums[at] + recording.backward.weights.rescued_bytes
         moment.overhead += (costs.survivor_bytes + recording.undo_bytes) * (at < costs.turn)
@@ -264,7 +264,7 @@ def costs_of(recording: Recording, backend: Backend, progress: Progress | None) 
     def measure(progress: Progress, bench: Bench) -> tuple[list[Cost | None], list[Rehearsed]]:
         probed = []
         for op in ops:
-            progress.update("measuring operators", op.index / len(ops))
+            progress.update("measuring operators")
             probed.append(probe_op(op, bench) if op.func or _is_sketched(op) else None)
         for value in _packable(recording):
             costs.activations[value.index].packing = probe_packing(value, bench)
@@ -278,4 +278,5 @@ def costs_of(recording: Recording, backend: Backend, progress: Progress | None) 
     _add_backward(costs, recording, nodes)
     _add_lifetimes(costs, recording)
     recording.backward.deferred_in_vain |= any(node.moment.undoes_deferral for node in nodes)
-    return costs
+    costs.launch = statistics.median([cost.launch for cost in probed if cost] or [0])
+    return with_host(costs)

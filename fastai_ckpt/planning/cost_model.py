@@ -140,6 +140,7 @@ class CostModel:
     host: Host | None = None
     waits: bool = False  # what it keeps stays in memory while other passes run
     least_bs: int = 1  # the smallest batch that the model accepts
+    launch: float = 0.0  # the host's seconds to call a kernel, if it doesn't wait for that
     share: float = 1.0  # its batch, as a share of the one that was traced
 
     def plain_profile(self) -> NDArray[np.int64]:

@@ -29,15 +29,13 @@ class Progress:
         self._listener = listener.get()
         self.cancelled = False  # carries Ctrl-C to a worker thread
 
-    def update(self, task: str, done: float) -> None:
-        """Report that the share `done` of `task` is finished."""
+    def update(self, task: str) -> None:
+        """Report that `task` is under way. A search can't tell how much of it is left."""
         if self.cancelled:
             raise KeyboardInterrupt
         if self._listener is not None:
             self._listener(task)
         elif (now := time.monotonic()) >= self._next_line:
-            share, elapsed = min(max(done, 0), 1), now - self._start
-            print(
-                f"fastai_ckpt is planning ({elapsed:.0f} s): {task}, {share:.0%}", file=sys.stderr
-            )
+            elapsed = now - self._start
+            print(f"fastai_ckpt is planning ({elapsed:.0f} s): {task}", file=sys.stderr)
             self._next_line = now + max(PATIENCE, elapsed / 2)

@@ -183,7 +183,7 @@ def _plan_device(strategy: "MemoryAware", workload: Workload, recording: Recordi
                 raise
             forecast = replace(forecast, static=certain)  # each step's peak is checked anyway
             plan, limit, warning = _fit_budget(strategy, workload, forecast, budget, progress)
-    limit.history.watches_device = strategy.budget_on(backend) is None and workload.allocated > 0
+    limit.watches_device = strategy.budget_on(backend) is None and workload.allocated > 0
     limit = describe_step(limit, forecast, plan, bytes_of(workload.inputs))
     backend.expect_crowding(forecast.peak(plan) > _CROWDED * workload.capacity(forecast.static))
     return replace(_schedule_of(plan, forecast, limit), warning=warning)
@@ -194,13 +194,15 @@ def _deferral_for(strategy: "MemoryAware", workload: Workload) -> Deferral:
     if workload.backend.untried:  # no check would notice if its kernels mind a row's place
         return NOTHING
     widths, static = logit_widths(workload.modules), workload.static_memory()
-    if strategy.exact or workload.sharded:  # a product by rows reads its weight after its unit
-        return Deferral(widths)
-    # A product by rows is made again for each use, so only if it would crowd the step.
     room = (strategy.budget_on(workload.backend) or workload.capacity(static)) - static.resident
+    frugal = strategy.budget == "min" or (strategy.strict and strategy.ratio)
+    deferral = Deferral(widths, room=room if workload.backend.runs_ahead and not frugal else 0)
+    if strategy.exact or workload.sharded:  # a product by rows reads its weight after its unit
+        return deferral
+    # A product by rows is made again for each use, so only if it would crowd the step.
     crowding = 0 if strategy.budget == "min" else _CROWDING * room
     wants_less = strategy.strict and (strategy.ratio or isinstance(strategy.budget, str))
-    return Deferral(widths, 0 if wants_less else crowding, crowding)
+    return replace(deferral, head_bytes=0 if wants_less else crowding, chain_bytes=crowding)
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #871d8151
