@@ -8,6 +8,7 @@ __all__ = ["CheckpointManager"]
 # %% ../nbs/source/15_manager.ipynb #231898e5
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 
 from .blocks.structure import Block
@@ -41,13 +42,18 @@ class _Attachment:
         exact: bool = True,
         offload: bool = True,
         memory_threshold: str | float | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        summary: bool = True,
     ) -> None:
         if not isinstance(model, nn.Module):
             raise TypeError(f"model must be a torch.nn.Module, not {model!r}")
         size = memory_threshold
         self._holdings = Holdings(None if size is None else parse_size(size, "memory_threshold"))
         chosen = strategy_from(strategy, budget, ratio, exact, offload)
-        self.model, self._checkpointer = model, Checkpointer(chosen or BestEffort())
+        self.model, self._checkpointer = (
+            model,
+            Checkpointer(chosen or BestEffort(), summary, optimizer),
+        )
         self._blocks = self._checkpointer.bind(model).blocks
         self._planned: set[str] = set()  # the blocks whose inputs the last plan kept
         self._open: tuple[CheckpointedForward, TrainingStep, int] | None = None

@@ -6,8 +6,10 @@
 __all__ = [
     "BATCH_SIZE_MARGIN",
     "HEADROOM",
+    "HOST_PART",
     "OBSERVED_MARGIN",
     "OF_FREE_MEMORY",
+    "OF_HOST",
     "PEAK_MARGIN",
     "PLANNED_MARGIN",
     "RATIO_MARGIN",
@@ -29,6 +31,8 @@ OBSERVED_MARGIN = 1.02  # on what one step was seen to need: the next may differ
 
 # On the room that a pass is given
 OF_FREE_MEMORY = 0.85  # what we take of a device when nobody has named a budget
+OF_HOST = 0.5  # of the host's free memory: the most that is pinned, or that checkpoints take
+HOST_PART = 2**22  # bytes: a checkpoint takes the host's memory in parts of this size
 HEADROOM = 0.03  # left free beyond the need, so that the guard acts less often
 
 # Times the least that a pass can do with

@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import pandas as pd
 import torch
 from torch import nn
 
@@ -37,6 +38,7 @@ from .compat.modules import all_modules, children_of
 from .compat.patches import Patch
 from .errors import positive_int
 from .report.plan import Plan
+from .runtime.metering import StepLog
 from .runtime.step import refuse_data_parallel, this_thread
 from .strategies.base import Strategy
 from .strategies.by_block import WholeSegments, natural_segments
@@ -119,68 +121,11 @@ def _finish(wrapper: "CheckpointModule") -> None:
     _note_use()
 
 
-# %% ../nbs/source/14_module.ipynb #35e6f20c
-class CheckpointModule(nn.Module):
-    """Wraps any module so that it drops its activations and rebuilds them in the backward pass.
+# %% ../nbs/source/14_module.ipynb #6146f3a1
+class _Transparent(nn.Module):
+    """A wrapper that has the attributes and the items of its `module`."""
 
-    It takes the strategy, budget or ratio of the callback. Or `num_segments=n`, which may come
-    first, cuts it into `n` segments and keeps the input of each. By default a small module is one
-    segment, and a deep one is cut at its blocks. It has the `state_dict` keys, signature, items and
-    attributes of `.module`.
-    """
-
-    def __init__(
-        self,
-        module: nn.Module,
-        strategy: Choice = None,
-        *,
-        budget: str | float | None = None,
-        ratio: float | None = None,
-        exact: bool = True,
-        offload: bool = True,
-        num_segments: int | None = None,
-    ) -> None:
-        super().__init__()
-        if not isinstance(module, nn.Module):
-            raise TypeError(f"module must be a torch.nn.Module, not {module!r}")
-        counts = num_segments is None and _is_count(strategy)
-        count, chosen = (strategy, None) if counts else (num_segments, strategy)
-        chosen = strategy_from(chosen, budget, ratio, exact, offload)
-        self.module, self.training = module, module.training
-        self._checkpointer = Checkpointer(_strategy_for(module, chosen, count))
-        self._checkpointer.bind(module)
-        self.register_load_state_dict_pre_hook(_nest_keys)
-        self.register_load_state_dict_post_hook(_unnest_report)
-        _finish(self)
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        _finish(self)
-
-    @property
-    def plan(self) -> Plan | None:
-        """The plan of the last training step."""
-        return self._checkpointer.scheduler.plan
-
-    def _apparent_class(self) -> type:
-        """transformers decides by a model's class how to save it, and whether it has a loss."""
-        module = vars(self).get("_modules", {}).get("module")
-        return type(module if hasattr(type(module), "save_pretrained") else self)
-
-    __class__ = property(_apparent_class, vars(object)["__class__"].__set__)
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return object.__new__, (type(self),), self.__getstate__()
-
-    @_WithWrappedSignature
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._checkpointer.run(self.module, self.module, *args, **kwargs)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
-
-    def extra_repr(self) -> str:
-        return repr(self._checkpointer.strategy)
+    module: nn.Module
 
     def __getattr__(self, name: str) -> Any:
         try:
@@ -212,6 +157,80 @@ class CheckpointModule(nn.Module):
 
     def __bool__(self) -> bool:
         return True
+
+
+# %% ../nbs/source/14_module.ipynb #35e6f20c
+class CheckpointModule(_Transparent):
+    """Wraps any module so that it drops its activations and rebuilds them in the backward pass.
+
+    It takes the strategy, budget or ratio of the callback. Or `num_segments=n`, which may come
+    first, cuts it into `n` segments and keeps the input of each. By default a small module is one
+    segment, and a deep one is cut at its blocks. It has the `state_dict` keys, signature, items and
+    attributes of `.module`. Given your `optimizer`, it counts that one's state, and lets it wait on
+    the host if the limit needs that.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        strategy: Choice = None,
+        *,
+        budget: str | float | None = None,
+        ratio: float | None = None,
+        exact: bool = True,
+        offload: bool = True,
+        num_segments: int | None = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        log_memory: bool = True,
+        summary: bool = True,
+    ) -> None:
+        super().__init__()
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"module must be a torch.nn.Module, not {module!r}")
+        counts = num_segments is None and _is_count(strategy)
+        count, chosen = (strategy, None) if counts else (num_segments, strategy)
+        chosen = strategy_from(chosen, budget, ratio, exact, offload)
+        self.module, self.training = module, module.training
+        self._checkpointer = Checkpointer(_strategy_for(module, chosen, count), summary, optimizer)
+        self._checkpointer.bind(module)
+        self._log = StepLog(log_memory)
+        self.register_load_state_dict_pre_hook(_nest_keys)
+        self.register_load_state_dict_post_hook(_unnest_report)
+        _finish(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_log": StepLog(), **state})  # up to format 3 it had none
+        _finish(self)
+
+    @property
+    def plan(self) -> Plan | None:
+        """The plan of the last training step."""
+        return self._checkpointer.scheduler.plan
+
+    @property
+    def history(self) -> pd.DataFrame:
+        """As a callback's: a row for each step that began here, up to the end of `backward()`."""
+        return self._log.history.frame()
+
+    def _apparent_class(self) -> type:
+        """transformers decides by a model's class how to save it, and whether it has a loss."""
+        module = vars(self).get("_modules", {}).get("module")
+        return type(module if hasattr(type(module), "save_pretrained") else self)
+
+    __class__ = property(_apparent_class, vars(object)["__class__"].__set__)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), self.__getstate__()
+
+    @_WithWrappedSignature
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._log.run(self._checkpointer, self.module, *args, **kwargs)
+
+    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.state_dict(*args, **kwargs)
+
+    def extra_repr(self) -> str:
+        return repr(self._checkpointer.strategy)
 
     def _replicate_for_data_parallel(self) -> nn.Module:
         run = None if this_thread.governors else runner_of_replicas(self._checkpointer, self.module)

@@ -330,7 +330,7 @@ def test_validation_over_the_budget_warns():
 
 def test_a_model_with_nothing_to_save_is_told_what_takes_its_memory():
     with CheckpointManager(model := torch.nn.Linear(512, 512)):
-        words = "nothing to save.* optimizer state and the batch take .* Freeze layers"
+        words = "nothing to save.* No checkpointing can drop .* Freeze layers"
         with pytest.warns(CheckpointWarning, match=words):
             model(torch.randn(2, 512))
 

@@ -64,7 +64,8 @@ def all_in_chunks():
         for module, name in (
             (deferred, "LEAST_BYTES"),
             (limits, "LEAST_BYTES"),
-            (limits, "_NEAR"),
+            (limits, "_NEAR_PEAK"),
+            (limits, "_FAR"),
         ):
             patch.setattr(module, name, 0)
         patch.setitem(memory_aware.AIMS, "min", cut_all)

@@ -37,7 +37,7 @@ from fastai_ckpt.backends.registry import backend_named
 from fastai_ckpt.cli.main import main
 from fastai_ckpt.graph import checksums
 from fastai_ckpt.integrations import transformers as for_transformers
-from fastai_ckpt.integrations.fastai.learner import state_of
+from fastai_ckpt.integrations.fastai.optimizers import state_of
 from fastai_ckpt.measure import kernels, rehearsal
 from tests.helpers import (
     Lambda,

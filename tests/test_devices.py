@@ -1,5 +1,6 @@
 """The host's memory, several GPUs, and other accelerators. A stand-in that computes serves them."""
 
+import collections
 import contextlib
 import gc
 
@@ -19,7 +20,7 @@ from fastai_ckpt import (
     MemoryAware,
     Uniform,
 )
-from fastai_ckpt.backends import base, registry
+from fastai_ckpt.backends import host, registry
 from fastai_ckpt.backends.accelerator import AcceleratorBackend
 from fastai_ckpt.cli import check
 from fastai_ckpt.operators.purity import barred
@@ -82,7 +83,8 @@ def quick_link(monkeypatch):
     """A link that beats any replay, whatever this machine's is like."""
     own = registry.backend_named("cuda").link
     monkeypatch.setitem(vars(own), "seconds_per_byte", 1e-15)
-    monkeypatch.setattr(own, "pinnable", own.pinnable)
+    monkeypatch.setattr(own, "most", own.most)
+    monkeypatch.setattr(own, "_parts", collections.deque())
     return own
 
 
@@ -91,7 +93,7 @@ def test_checkpoints_wait_on_the_host_unless_that_is_forbidden(quick_link):
     for offload in (True, False):
         model = CheckpointModule(deep(), "min", offload=offload)
         assert_identical(train(model, step), plain)
-        assert ("wait in the host's pinned memory" in repr(model.plan)) == offload
+        assert ("checkpoints wait on the host" in repr(model.plan)) == offload
         peaks[offload] = peaks_of(model)[0]
     assert peaks[True] < 0.9 * peaks[False]
 
@@ -106,7 +108,7 @@ def test_without_the_wait_for_a_copy_the_step_is_refused(quick_link, monkeypatch
     """On a GPU the copy might happen to be in time."""
     if "stand-in" not in torch.cuda.get_device_name():
         pytest.skip("needs a device that makes each copy as late as it may")
-    monkeypatch.setattr(base.Link, "_follow_copy", lambda _: None)
+    monkeypatch.setattr(host.Lane, "_follow_copy", lambda _: None)
     with pytest.raises(CheckpointError, match="came out differently"):
         train(CheckpointModule(deep(), "min"), step)
     torch.cuda.synchronize()
@@ -121,7 +123,7 @@ SANITIZED = """
     check = handler._handle_kernel_launch
     handler._handle_kernel_launch = lambda *args: races.extend(check(*args))  # not to raise them
     from fastai_ckpt.graph import values
-    from tests.test_devices import CheckpointError, CheckpointModule, base, deep, registry, step
+    from tests.test_devices import CheckpointError, CheckpointModule, deep, host, registry, step
 
     values.unobserved = contextlib.nullcontext  # which would hide the copies from the sanitizer
     vars(registry.backend_named("cuda").link)["seconds_per_byte"] = 1e-15
@@ -136,7 +138,7 @@ SANITIZED = """
     assert not races
     for wait in ("_follow_kernels", "_follow_copy"):
         with pytest.MonkeyPatch.context() as patch, contextlib.suppress(CheckpointError):
-            patch.setattr(base.Link, wait, lambda _: None)
+            patch.setattr(host.Lane, wait, lambda _: None)
             two_steps()
         torch.cuda.synchronize()
         assert races, wait
@@ -148,18 +150,36 @@ def test_pytorchs_sanitizer_finds_no_race_unless_a_wait_is_taken_out():
     run_python(SANITIZED)
 
 
-@pytest.mark.parametrize("after", [0, 14], ids=["in the first step", "later"])
-def test_where_pinning_fails_it_replays(after, quick_link, monkeypatch):
+@pytest.mark.parametrize("after", [0, 4], ids=["at once", "later"])
+def test_where_pinning_fails_pageable_memory_serves(after, quick_link, monkeypatch):
     def pin(nbytes):
         if len(pinned) >= after:
             raise RuntimeError("CUDA error: out of memory")
         pinned.append(nbytes)
         return original(nbytes)
 
-    pinned, original, plain = [], base._pin, train(deep(), step, 4)
-    monkeypatch.setattr(base, "_pin", pin)
-    assert_identical(train(CheckpointModule(deep(), "min"), step, 4), plain)
-    assert len(pinned) == after and quick_link.pinnable < 10**7
+    pinned, original, plain = [], host._pin, train(deep(), step, 4)
+    monkeypatch.setattr(host, "_pin", pin)
+    assert_identical(train(model := CheckpointModule(deep(), "min"), step, 4), plain)
+    assert len(pinned) == after and model.plan.tally.offloaded
+    assert sum(part.is_pinned() for part in quick_link._parts) == after < len(quick_link._parts)
+
+
+def test_a_host_that_runs_short_stops_one_plan_and_not_the_next(quick_link, monkeypatch):
+    plain, model = train(deep(), step, 4), CheckpointModule(deep(), "min")
+    with monkeypatch.context() as patch:
+        answers = iter([10**10] * 3)  # while it plans
+        patch.setattr(host, "host_free", lambda: next(answers, 0))
+        assert_identical(train(model, step, 4), plain)
+    step(fresh := CheckpointModule(deep(), "min")).backward()
+    assert model.plan.tally.offloaded < fresh.plan.tally.offloaded
+
+
+def test_pinned_memory_is_counted_as_it_is_rounded(monkeypatch):
+    monkeypatch.setattr(host, "pinned", host.Ledger())
+    monkeypatch.setattr(host, "host_free", lambda: 24 * 2**20 - host.pinned.bytes)
+    blocks = [host.host_bytes(2**21 + 1) for _ in range(6)]  # each takes 4 MiB
+    assert [block.is_pinned() for block in blocks] == [True] * 3 + [False] * 3
 
 
 def test_it_keeps_within_the_hosts_free_memory(quick_link, monkeypatch):

@@ -23,6 +23,7 @@ from fastai_ckpt.measure import kernels
 from fastai_ckpt.planning import progress
 from fastai_ckpt.planning.cost_model import StaticMemory
 from fastai_ckpt.planning.forecast import Forecast
+from fastai_ckpt.planning.limits import within_budget
 from fastai_ckpt.planning.progress import Progress
 from fastai_ckpt.report.finder import report_on
 from tests.helpers import assert_identical, convnet, mlp, seed
@@ -85,7 +86,7 @@ def test_each_row_is_the_plan_that_its_strategy_gets(count, seed, share, fragmen
     assert len(report.table) > 2
     for row in report.table[1:].itertuples():
         budget = row.strategy.budget
-        simulation, _ = row.strategy.choose(forecast, budget, Progress())
+        simulation = within_budget(forecast, budget, Progress())
         assert row.peak_bytes == forecast.peak(simulation)
         assert row.estimated_time == 1 + (simulation.seconds + 1e-4 * count) / 100
         assert row.fits == (budget <= report.budget)

@@ -287,7 +287,8 @@ class RunsAgainInAHook(Trainer):
 
 class CallsAPart(Trainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
-        states = model.train().get_decoder()(inputs["input_ids"], use_cache=False)[0]
+        body = model.train().get_decoder()
+        states = type(body).forward(body, inputs["input_ids"], use_cache=False)[0]
         self.accelerator.backward(loss := states.square().mean())
         return loss.detach()
 
@@ -439,3 +440,31 @@ def test_lightning_counts_a_callbacks_tensors_and_warns_of_validation():
     with pytest.warns(CheckpointWarning, match="Validation needed more"):
         fit("ours", average, ours := for_lightning.GradientCheckpointCallback("6MB"), module=Greedy)
     assert ours.plan.footprint.other >= 2e6
+
+
+class CachesItsGradient(Trainer):
+    """Embeds without gradients, and again in halves from a hook on the loss."""
+
+    def compute_loss(self, model, inputs, **_):
+        def embed(tokens):
+            return model.get_decoder()(input_ids=tokens, use_cache=False)[0].mean(1)
+
+        def again(_):
+            with torch.enable_grad():
+                for half, gradient in zip(halves, vectors.grad.chunk(2), strict=True):
+                    embed(half).backward(gradient)
+
+        halves = inputs["input_ids"].chunk(2)
+        with torch.no_grad():
+            vectors = torch.cat(list(map(embed, halves)))
+        (loss := (vectors.requires_grad_() @ vectors.T).logsumexp(1).mean()).backward()
+        (loss := loss.detach().requires_grad_()).register_hook(again)
+        return loss
+
+
+def test_a_loss_that_runs_the_models_body_from_a_backward_hook_is_checkpointed():
+    plain, weights = peak_and_weights(kind=CachesItsGradient)
+    with replaying():
+        peak, ours = peak_and_weights(GradientCheckpointCallback("low"), kind=CachesItsGradient)
+    assert_identical(ours, weights)
+    assert peak < 0.6 * plain

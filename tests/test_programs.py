@@ -124,7 +124,7 @@ def test_a_program_that_changes_after_its_plan_is_verified(program, data, strate
 def test_any_policies_are_exact_and_never_exceed_their_simulated_peak(program, policies_seed):
     simulations, models = [], []
 
-    def choose_at_random(strategy, forecast, budget, progress):
+    def choose_at_random(strategy, forecast, progress):
         rng, policies = random.Random(policies_seed), {}
         for index, each in enumerate(forecast.costs.activations):
             options = [Policy.KEEP] * each.keepable + [Policy.PACK] * 3 * bool(each.packing)

@@ -39,21 +39,23 @@ from tests.ranks import LOCAL, free_port, needs_loopback, on_two_ranks
 
 pytestmark = needs_loopback
 GATHER = next(n for n in ("all_gather_single", "all_gather_into_tensor") if hasattr(dist, n))
+NESTED = {"inner": ("LlamaAttention", "LlamaMLP")}
 HALF = {"mp_policy": MixedPrecisionPolicy(torch.bfloat16)}
 
 
-def llama(lora=False, vocabulary=50):
+def llama(lora=False, vocabulary=50, layers=4):
     """Its head and its embedding are tied."""
     seed()
-    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": 4}
+    sizes = {"hidden_size": 32, "intermediate_size": 96, "num_hidden_layers": layers}
     options = {"tie_word_embeddings": True, "use_cache": False, "num_attention_heads": 2}
     model = LlamaForCausalLM(LlamaConfig(vocab_size=vocabulary, **sizes, **options))
     return get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1)).train() if lora else model
 
 
-def shard(model, **options):
+def shard(model, inner=(), **options):
     mesh = dist.init_device_mesh("cpu", (2,))
-    layers = [each for each in model.modules() if type(each).__name__ == "LlamaDecoderLayer"]
+    kinds = (*inner, "LlamaDecoderLayer")
+    layers = [each for kind in kinds for each in model.modules() if type(each).__name__ == kind]
     for module in (*layers, model):
         fully_shard(module, mesh=mesh, **options)
     return model
@@ -87,6 +89,7 @@ def trained(model, strategy=None):
 def by_itself():
     cases = [
         ("low", {}, {}),
+        ("low", {"lora": True}, NESTED),
         (MemoryAware(ratio=0.6), {"lora": True}, HALF),
         (Uniform(2), {"lora": True}, {"reshard_after_forward": True}),
         (Segments(1), {}, {"reshard_after_forward": False}),
@@ -110,6 +113,18 @@ def with_a_budget_for_each_rank():
     with CheckpointManager(model, budget=budget):
         for _ in range(2):
             assert peak_bytes(lambda: model(**batch).loss.backward()) < min(budget, 0.8 * plain)
+
+
+def with_shards_inside_shards():
+    def peak(model):
+        return [peak_bytes(lambda: model(**batch).loss.backward()) for _ in range(3)][-1]
+
+    (batch,), by_hand = batches([256]), llama(layers=8)
+    by_hand.activation_checkpointing_enable({"use_reentrant": False})
+    ours = CheckpointModule(shard(llama(layers=8), **NESTED), "low")
+    ratio = peak(ours) / peak(shard(by_hand, **NESTED))
+    print("RATIO", ratio)
+    assert ratio <= 1.25
 
 
 def as_fsdp2(accelerator):
@@ -184,6 +199,7 @@ def rank_main():
     warnings.simplefilter("ignore")
     by_itself()
     with_a_budget_for_each_rank()
+    with_shards_inside_shards()
     for through in (through_accelerate, through_trainer, through_lightning):
         with replaying():
             ours = through("low")

@@ -287,5 +287,5 @@ def test_a_block_strategy_says_about_what_it_saves_and_plots_that(name):
     _, _, *levels = zip(*model.plan.timeline, strict=True)
     estimates = [max(each) - model.plan.footprint.resident for each in levels]
     assert estimates == pytest.approx([plain, ours], rel=0.25)
-    assert "of plain training's" in repr(model.plan)
+    assert "where plain training needs" in repr(model.plan)
     assert model.plan.plot().get_legend_handles_labels()[1] == ["plain training", "checkpointed"]

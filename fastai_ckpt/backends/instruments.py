@@ -77,8 +77,15 @@ class Meter:
     def pause(self) -> None:
         """Take away whatever watches the forward pass."""
 
+    def resume(self) -> None:
+        """Another forward pass of the same batch starts."""
+
     def before_backward(self, roots: Sequence[Tensor], first_node: int = 0) -> None:
         """The forward pass is over. It made `roots`, and autograd's nodes from `first_node` on."""
+
+    def peak(self) -> int:
+        """The peak of the running batch so far."""
+        return 0
 
     def lap(self, keep_below: float = 0) -> int:
         """The peak since the last lap. One of `keep_below` or less may go on into the next."""

@@ -33,18 +33,29 @@ def _mute(cursor: Cursor, *_: object) -> None:
 
 
 # %% ../../nbs/source/08_blocks/01_tracker.ipynb #f47b4987
-def _cut(cursor: Cursor, *_: object) -> None:
+def _cut(cursor: Cursor, entering: bool, nests: bool, *_: object) -> None:
+    if nests and entering:
+        cursor.enclosing[-1].add(cursor.segment)
+        cursor.enclosing.append(set())
+    elif nests:
+        cursor.enclosing.pop()
     cursor.muted, cursor.segment = False, cursor.segment + 1
 
 
 # %% ../../nbs/source/08_blocks/01_tracker.ipynb #20be500b
-def hook_units(cursor: Cursor, units: list[nn.Module], hooks: list[RemovableHandle]) -> None:
-    """Put hooks on either side of FSDP's own, and add them to `hooks`."""
-    mute, cut = partial(_mute, cursor), partial(_cut, cursor)
+def hook_units(
+    cursor: Cursor, units: list[nn.Module], hooks: list[RemovableHandle], nests: bool = False
+) -> None:
+    """Put hooks on either side of FSDP's own, and add them to `hooks`.
+
+    If it `nests`, a unit may replay what the units around it have made, whose weights are gathered
+    for as long as its own are.
+    """
     for unit in units:
-        for register in (unit.register_forward_pre_hook, unit.register_forward_hook):
-            hooks.append(register(mute, prepend=True))
-            hooks.append(register(cut))
+        before = unit.register_forward_pre_hook
+        for register in (before, unit.register_forward_hook):
+            hooks.append(register(partial(_mute, cursor), prepend=True))
+            hooks.append(register(partial(_cut, cursor, register is before, nests)))
 
 
 # %% ../../nbs/source/08_blocks/01_tracker.ipynb #ed9f65bf
@@ -103,7 +114,7 @@ class BlockTracker:
         """Watch the modules, unless the model is `steady` and its path says where they begin."""
         cursor, path = self._tape.cursor, self._tape.path
         # Like blocks run like operators, so a path can't tell which of them a name stands for.
-        hook_units(cursor, self._structure.sharded, self._hooks)  # type: ignore[arg-type]
+        hook_units(cursor, self._structure.sharded, self._hooks, not self._keeps)  # type: ignore[arg-type]
         must_watch = (
             self._bookmark or self._named or self._structure.sharded or self._structure.copied
         )

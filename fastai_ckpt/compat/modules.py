@@ -13,6 +13,7 @@ __all__ = [
     "children_of",
     "compiled_call",
     "compiler_budget",
+    "first_after_step",
     "forget_compiled",
     "gathered_sizes",
     "in_data_parallel",
@@ -23,6 +24,7 @@ __all__ = [
     "sharded_units",
     "shared_store",
     "show_regions",
+    "step_without_hooks",
     "while_compiling",
 ]
 
@@ -248,3 +250,16 @@ def abort_collectives() -> None:
             with contextlib.suppress(RuntimeError):
                 peer = (group.rank() + 1) % group.size()
                 group.recv([torch.empty(1)], peer, _UNUSED_TAG).wait(_AT_ONCE)
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #79b713b0
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    """The `step` of its class, beneath the wrapper that calls its hooks."""
+    return type(optimizer).step.__wrapped__  # type: ignore[attr-defined,no-any-return]
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #88beaddb
+def first_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., None]) -> None:
+    """Call `hook` after each step, ahead of the hooks that are there already."""
+    handle = optimizer.register_step_post_hook(hook)
+    optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]

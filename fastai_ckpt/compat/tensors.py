@@ -18,10 +18,10 @@ __all__ = [
     "is_shared",
     "is_weight",
     "layout_of",
-    "local_part",
     "make_wrapper",
     "no_subclass_function",
     "on_storage",
+    "parts_of",
     "tensor_leaves",
     "tensors_in",
     "tensors_sharing",
@@ -37,7 +37,7 @@ import dataclasses
 import functools
 import sys
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -222,9 +222,14 @@ def held_tensors(tree: object, depth: int = 2) -> list[Tensor]:
 
 
 # %% ../../nbs/source/03_compat/02_tensors.ipynb #4ccee76c
-def local_part(tensor: Tensor) -> Tensor:
-    """This rank's shard of a distributed tensor; any other tensor as it is."""
-    return tensor if type(tensor) is Parameter else getattr(tensor, "_local_tensor", tensor)
+def parts_of(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
+    """`tensors`, with what is inside each wrapper: a rank's shard, or quantized numbers."""
+    for tensor in tensors:
+        flatten = getattr(type(tensor), "__tensor_flatten__", None)
+        if flatten is None or hasattr(type(tensor), "fill_wrapper"):  # that would work it out
+            yield tensor
+        else:
+            yield from parts_of(tensors_in([getattr(tensor, name) for name in flatten(tensor)[0]]))
 
 
 # %% ../../nbs/source/03_compat/02_tensors.ipynb #8381ac3f
@@ -243,7 +248,7 @@ def has_gradient_hooks(weight: Tensor) -> bool:
 def bytes_of(tensors: Iterable[Tensor]) -> int:
     """The bytes of dense `tensors`, counting each chunk of memory once."""
     with no_torch_function():
-        dense = [t for t in map(local_part, tensors) if not is_lazy(t) and t.layout is _STRIDED]
+        dense = [t for t in parts_of(tensors) if not is_lazy(t) and t.layout is _STRIDED]
         places = [0 if t._python_dispatch else t.data_ptr() for t in dense]  # type: ignore[attr-defined]
         pairs = zip(places, dense, strict=True)
         return sum({(place or id(t), t.nbytes): t.nbytes for place, t in pairs}.values())

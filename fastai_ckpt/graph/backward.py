@@ -259,6 +259,7 @@ class Save:
     value: Value | None = None  # if it is an activation
     layout: Layout | None = None
     position: int = 0  # the op that saved it
+    fetch: Callable[[], Tensor] | None = None  # if it is a weight that has moved, or a view of one
     blank: Blank | None = None  # replaces `value` if backward wants only its shape
     unread: int | None = None  # and then, the index of that value
     signs_only: bool = False  # backward only asks which elements are positive
@@ -355,6 +356,8 @@ def unpack(save: Save) -> Tensor:
             f"inplace operation: it is at version {version(save.witness)}, not {save.version}. "
             "Plain training fails here too. Use the out-of-place operator, or change a clone."
         )
+    if save.fetch is not None:
+        return save.fetch()
     if save.tensor is not None:
         return save.tensor
     if save.blank is not None:

@@ -323,7 +323,8 @@ def plan_fits(claim: Claim) -> bool:
     rivals = gather(claim)
     others = sum(rival.ledger.bytes for rival in rivals)
     peak = claim.scaled(claim.limit.step.peak) if claim.trusted else claim.limit.step.peak
-    return others + peak <= min(allowance(claim, rivals), claim.cap) + 1
+    cap = claim.cap + claim.limit.step.credit
+    return others + peak <= min(allowance(claim, rivals), cap) + 1
 
 
 # %% ../../nbs/source/07_graph/03_guard.ipynb #0d39928f

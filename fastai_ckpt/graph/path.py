@@ -46,6 +46,7 @@ class Cursor:
         self.block, self.segment = "model", 0
         self.checking = checking  # this way is new, so each op on it is checked as it runs
         self.muted = False  # FSDP is gathering or freeing weights
+        self.enclosing: list[set[int]] = [set()]  # the segments of each sharded unit that is open
         self.count = self.saves = 0  # the ops so far, recorded or not; and autograd's saves
         self.block_start = 0  # the first op after the last boundary
         self.ops: list[Op] = []  # those that were recorded
@@ -91,6 +92,10 @@ class Cursor:
     def unconfirmed(self) -> list[Boundary]:
         """The boundaries that no operator has followed yet. A detour may have begun before them."""
         return [boundary for boundary in self.boundaries if boundary.ops >= self.count]
+
+    def encloses(self, segment: int) -> bool:
+        """Whether `segment` is an earlier part of a sharded unit that the pass is still inside."""
+        return any(segment in segments for segments in self.enclosing)
 
     def any_side_stream(self) -> bool:
         """Whether a kernel that was launched now might overtake those of the pass."""

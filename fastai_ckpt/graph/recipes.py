@@ -196,13 +196,11 @@ class RecipeWriter:
         storages = self._storages
         if (value := storages.find(tensor)) is None:
             if is_weight(tensor):
-                if self._tape.weights_move:
-                    raise _UnfitArgumentError(_FLEETING)
                 weight = self._tape.backward.weights.add(tensor)
                 op.weights += (weight,)
                 return weight
             value = storages.value_of(tensor)
-        elif not (value.recipe or value.external or value in storages.replaced):
+        elif not (value.recipe or value.external):
             if is_weight(tensor):
                 raise _UnfitArgumentError(_FLEETING)
             # Holding it would take memory that the model's own checkpoint has saved.

@@ -175,10 +175,11 @@ class Recorder(Interceptor):
         known: KnownWrites | None = None,
     ) -> None:
         super().__init__()
-        self._saver, self._meters, self._tape = Saver(tape), _Meters(), tape
+        known = known or KnownWrites()
+        self._saver, self._meters, self._tape = Saver(tape, known), _Meters(), tape
         deferrer = self._deferrer = Deferrer(tape, deferral, self, self._saver.pack)
         self.would_defer, self.abandon = deferrer.would_defer, deferrer.sources.abandon
-        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, known or KnownWrites())
+        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, known)
         self._functions = Functions(tape, writer.recipes, writer.results, writer.unseen)
         self._writer, self._keep_all = writer, keep_all
 
@@ -259,4 +260,7 @@ class Recorder(Interceptor):
                 self._saver.release_unread_input(args[0], args[1])
             result = self._writer.record(operator, args, kwargs)
             self._saver.recent.clear()
+            for tensor in tensors_in(result) if tape.scratch and not operator.writes else ():
+                if is_plain(tensor):
+                    tape.scratch.workspace.add(tensor.untyped_storage(), tensor.nbytes)
         return self._meters.note(operator, args, result) if self._meters else result

@@ -6,7 +6,9 @@
 __all__ = ["InnerBackward", "Saver", "as_it_is", "reads_only_signs"]
 
 # %% ../../nbs/source/07_graph/14_saver.ipynb #3632be64
+import functools
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -36,11 +38,13 @@ from ..backends.registry import is_plain
 from ..chunking.deferred import Deferred, Outline
 from ..compat.dispatch import no_torch_function, unobserved
 from ..operators.facts import SIGNS
+from ..operators.purity import barred
 from .backward import Backward, Save
 from .replay import rebuild, recipes_for
 from .schedule import RECOMPUTE_EACH_USE, RECOMPUTE_ONCE
 from .tape import UNNEEDED, Tape
-from .values import RECOMPUTED, Blank, Kept, Store, Value
+from .values import RECOMPUTED, Blank, Kept, Moved, Store, Value
+from .writes import KnownWrites
 
 
 # %% ../../nbs/source/07_graph/14_saver.ipynb #6b57a59e
@@ -108,12 +112,50 @@ def _count_while_dormant(tape: Tape, tensor: Tensor) -> None:
         tape.leave_path()
 
 
+# %% ../../nbs/source/07_graph/14_saver.ipynb #56ebf6d8
+def _becomes_weight(tape: Tape, data: Tensor) -> None:
+    """A parameter is taking the memory of `data`, which is no activation from now on."""
+    value = tape.storages.find(data)
+    if value is None or value.readers or value in tape.saves.of:
+        return
+    del tape.storages.current[id(data.untyped_storage())]
+    for source in value.recipe.inputs if value.recipe else ():  # such as its old memory
+        source.readers -= 1
+        if source.external and not (source.readers or source in tape.storages.inputs):
+            source.store = RECOMPUTED
+    value.recipe, value.store, value.reason = None, RECOMPUTED, "it has become a weight"
+
+
+# %% ../../nbs/source/07_graph/14_saver.ipynb #14d042a1
+def _move(
+    tape: Tape, known: KnownWrites, weight: Tensor, data: Tensor, saves: list["weakref.ref[Save]"]
+) -> None:
+    """Let go of the memory that `weight` is leaving, unless `data` has lost some of its bits."""
+    storage, weights = weight.untyped_storage(), tape.backward.weights
+    if not (saves or weights.include(storage)) or "_to_copy" in barred or not fills_storage(weight):
+        return
+    with unobserved():
+        moved = Moved(weight, tape.cursor.block, 0 if tape.cursor.checking else tape.storages.turn)
+        if tape.cursor.checking or id(weight) not in known.survives:
+            known.survives[id(weight)] = moved.survives_in(data)
+        if not known.survives[id(weight)]:
+            return
+        weights.let_go(weight, moved)
+        for save in filter(None, [reference() for reference in saves]):
+            if (held := save.tensor) is weight:
+                save.fetch = save.fetch or moved.itself
+            elif held is not None and held.untyped_storage() is storage:
+                save.fetch = functools.partial(moved.fetch, layout_of(held))
+                save.tensor, save.witness = None, witness(held)
+
+
 # %% ../../nbs/source/07_graph/14_saver.ipynb #9e3a55a0
 class Saver:
     """The saved-tensor hook of one tape."""
 
-    def __init__(self, tape: Tape) -> None:
-        self._tape = tape
+    def __init__(self, tape: Tape, known: KnownWrites) -> None:
+        self._tape, self._known = tape, known
+        self._of_weights = defaultdict[int, list[weakref.ref[Save]]](list)  # by the parameter's id
         self.recent: list[tuple[int, Save]] = []  # since the last op, with the id of each tensor
 
     def pack(self, tensor: Tensor) -> Save:
@@ -121,6 +163,7 @@ class Saver:
         tape = self._tape
         if type(tensor) is nn.Parameter:
             save = Save(tape.backward, tape.cursor.block, tensor)
+            self._of_weights[id(tensor)].append(weakref.ref(save))
         else:
             with no_torch_function():
                 save = self._pack(tensor)
@@ -140,7 +183,10 @@ class Saver:
                 return self._pack_activation(value, tensor)
         elif isinstance(tensor, Deferred):
             return _pack_deferred(tape, tensor, self._pack)
-        return as_it_is(tape.backward, tape.cursor.block, tensor)
+        save = as_it_is(tape.backward, tape.cursor.block, tensor)
+        if type(base := base_of(tensor)) is nn.Parameter:
+            self._of_weights[id(base)].append(weakref.ref(save))
+        return save
 
     def _made_unseen(self, tensor: Tensor) -> Value | None:
         """A value for `tensor`, if this pass has made it, though we meant to see every op."""
@@ -163,12 +209,8 @@ class Saver:
             tape.storages.keep(value, tensor, "it is used on a side stream")
         save = Save(tape.backward, cursor.block)
         save.value, save.layout = value, tape.storages.use(value, tensor)
-        save.witness, save.version, save.original = (
-            witness(tensor),
-            version(tensor),
-            weakref.ref(tensor),
-        )
-        save.position = cursor.count
+        save.witness, save.version = witness(tensor), version(tensor)
+        save.original, save.position = weakref.ref(tensor), cursor.count
         if (claim := tape.claim).guarded and value not in tape.saves.of:
             claim.saved += value.nbytes
             if tape.path is None and value.store is RECOMPUTED:
@@ -186,9 +228,13 @@ class Saver:
         """`tensor` is about to be given the memory of `data`."""
         storages = self._tape.storages
         if type(tensor) is nn.Parameter and is_plain(data):
-            self._tape.weights_move |= tensor.device != data.device
-            if (tensor.shape, tensor.device) == (data.shape, data.device):
-                storages.replaced.update(filter(None, [storages.find(data)]))
+            if tensor.shape == data.shape:
+                _becomes_weight(self._tape, data)
+                if (tensor.device, tensor.dtype) != (data.device, data.dtype):
+                    self._tape.outside_writes += 1
+                    _move(
+                        self._tape, self._known, tensor, data, self._of_weights.pop(id(tensor), [])
+                    )
             elif storages.find(data) is None and data.numel() > tensor.numel():
                 storages.add(data).reason = "it is a gathered weight"
         if is_dense(tensor) and (value := storages.find(tensor)):

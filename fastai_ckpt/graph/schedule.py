@@ -47,6 +47,7 @@ class Measured(NamedTuple):
     needs: tuple[dict[str, Needs], Needs] = ({}, Needs(0, 0, 0))  # by block, and for any other
     fixed: int = 0  # the part of those that doesn't shrink with the batch
     peak: int = 0  # under its plan
+    credit: int = 0  # the part of that which takes the place of gradients that are yet to come
     least: int = 0  # with all dropped that can be
     saved: int = 0  # by plain training
     largest: int = 0  # of its values
@@ -92,9 +93,8 @@ class Policy(enum.IntEnum):
 
 # %% ../../nbs/source/07_graph/00_schedule.ipynb #1c8a0354
 KEEP, PACK, OFFLOAD, RECOMPUTE_ONCE, RECOMPUTE_EACH_USE = Policy
-Timeline = Sequence[
-    tuple[str, bool, int, int]
-]  # a block, whether in backward, plain bytes and ours
+# For each moment: its block, whether it is in the backward pass, plain training's bytes, and ours
+Timeline = Sequence[tuple[str, bool, int, int]]
 Substitute = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # runs an operator its own way
 
 
@@ -107,6 +107,9 @@ class Prediction(NamedTuple):
     budget: int | None
     seconds: dict[str, float]  # of replay, by block
     timeline: Timeline = ()
+    static: Any = None  # the static memory that those include
+    relative_time: float = 1.0
+    guessed: bool = False  # some of its backward pass could not be measured
 
 
 # %% ../../nbs/source/07_graph/00_schedule.ipynb #975dc49c
@@ -120,12 +123,9 @@ class Schedule:
     cuts: dict[int, Substitute] = field(default_factory=dict)  # by op of the forward pass
     limit: Limit | None = None  # for the guard, when the policies alone don't keep it
     replan: "Callable[[int], Schedule | None] | None" = None  # for a lower peak, if there is a way
-    exact: bool = (
-        True  # its cuts have the bits of the whole, so they may replay an op that ran whole
-    )
-    idle: bool = (
-        False  # it has nothing to drop, so a steady step can take shortcuts under any limit
-    )
+    exact: bool = True  # its cuts have the bits of the whole, so they may replay a whole op
+    idle: bool = False  # it has nothing to drop, so a steady step can take shortcuts in any case
+    offloads_state: bool = False  # the optimizer's has to wait on the host
     warning: str = ""  # why it saves less than was asked for
     warning_if_whole: str = ""  # likewise, if its backward pass shows that it is the whole model
     prediction: Prediction | None = None

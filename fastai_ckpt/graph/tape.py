@@ -79,7 +79,6 @@ class Storages:
         self.loans: list[Loan] = []
         # Those that have died. The callback is C code, as one in Python would lose Ctrl-C.
         self.freed: list[weakref.ref[torch.UntypedStorage]] = []
-        self.replaced: set[Value] = set()  # they have taken the place of a weight's own memory
         self.current: dict[int, Value] = {}  # by the id of the storage, which may have died
         self.numbered = True  # in the order of a whole pass, so that a schedule can name them
         self.turn = 0  # of its values
@@ -150,7 +149,9 @@ class Storages:
     def use(self, value: Value, tensor: Tensor) -> Layout:
         """Make sure that `value` can be had in the backward pass. Return how `tensor` reads it."""
         cursor, layout = self._cursor, layout_of(tensor)
-        if value.recipe is None or value.segment != cursor.segment:
+        if value.recipe is None or not (
+            value.segment == cursor.segment or cursor.encloses(value.segment)
+        ):
             self.keep(value, tensor)
         cursor.trail.append(value.index)
         return value.layout if layout == value.layout else layout
@@ -165,9 +166,8 @@ class Storages:
 
     def clear(self) -> None:
         """Forget every value."""
-        for table in (self.values, self.inputs, self.overwritten, self.loans, self.replaced):
+        for table in (self.values, self.inputs, self.overwritten, self.loans, self.current):
             table.clear()
-        self.current.clear()
 
 
 # %% ../../nbs/source/07_graph/08_tape.ipynb #c3f24e45
@@ -221,6 +221,7 @@ class Scratch:
     def __init__(self) -> None:
         self._made: dict[int, weakref.ref[torch.UntypedStorage]] = {}
         self.computed = Ledger()  # the part that operators have filled, which no warm-up changes
+        self.workspace = Ledger()  # that, and the results of the calls that are recorded
 
     def __contains__(self, tensor: Tensor) -> bool:
         if not is_plain(tensor):
@@ -234,7 +235,8 @@ class Scratch:
         for tensor in filter(is_plain, tensors_in(result)):
             if id(storage := tensor.untyped_storage()) not in given:
                 self._made[id(storage)] = weakref.ref(storage)
-                self.computed.add(storage, storage.nbytes() * (not operator.scratch))
+                for ledger in (self.computed, self.workspace):
+                    ledger.add(storage, storage.nbytes() * (not operator.scratch))
 
     def alive(self) -> list[Tensor]:
         """The bytes of each storage that is left."""
@@ -340,8 +342,7 @@ class Tape:
         self.dormant = 0  # unless 0, it records nothing until autograd has saved this many bytes
         self.scratch: Scratch | None = None  # while a custom function runs
         self.replays_functions = False  # the user has declared those that are called now pure
-        self.weights_move = False  # between devices, so a recipe that held one would pin it
-        self.outside_writes = 0  # by its ops, to tensors that are older than it
+        self.outside_writes = 0  # to tensors that are older than it; a move of a weight is one
         self.cursor, self.backward = Cursor(), Backward(claim)
         self.storages, self.saves = Storages(self.cursor), SaveLog()
         self.claim, self.drops = self.backward.claim, Drops()

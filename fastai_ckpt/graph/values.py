@@ -8,6 +8,7 @@ __all__ = [
     "STEPPED",
     "Blank",
     "Kept",
+    "Moved",
     "Offloaded",
     "Op",
     "Packed",
@@ -20,9 +21,11 @@ __all__ = [
 ]
 
 # %% ../../nbs/source/07_graph/02_values.ipynb #3eb2fa72
+import functools
 import math
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -30,13 +33,24 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..backends.base import Backend, Link
+from fastai_ckpt.compat.tensors import (
+    Layout,
+    alias,
+    base_of,
+    fills_storage,
+    layout_of,
+    on_storage,
+    version,
+    witness,
+)
+
+from ..backends.base import Backend
+from ..backends.host import Link
 from ..backends.registry import HOST
-from ..compat.dispatch import Flags, unobserved
-from ..compat.tensors import Layout, alias, base_of, layout_of, on_storage, version
+from ..compat.dispatch import Flags, no_torch_function, unobserved
 from ..operators.facts import Codec, EngineChoice, Kwargs, Operator
 from ..operators.repeating import RandomState
-from .checksums import checksum, sample
+from .checksums import Pair, checksum, compare, differ, sample
 from .schedule import OFFLOAD, PACK, RECOMPUTE_ONCE, Policy, Substitute
 
 
@@ -132,10 +146,47 @@ class Weight:
     witness: Tensor
     version: int
     owner: "weakref.ref[Tensor]"  # the parameter
+    fetch: Callable[[], Tensor] | None = None  # if that has moved; `data` then has only its shape
 
     def has_gradient(self) -> bool:
         """Whether an optimizer would update it now."""
         return (owner := self.owner()) is not None and owner.is_leaf and owner.grad is not None
+
+
+# %% ../../nbs/source/07_graph/02_values.ipynb #ece811d2
+class Moved:
+    """What `parameter` holds now, once it has gone to another device or another dtype."""
+
+    def __init__(self, parameter: Tensor, block: str, turn: int) -> None:
+        self._parameter, self.block, self._turn = parameter, block, turn
+        self._device, self._layout = parameter.device, layout_of(parameter)
+        self._checksum = self._checksum_of(parameter)
+
+    def _checksum_of(self, tensor: Tensor) -> Tensor:
+        storage = tensor.untyped_storage()
+        return sample(storage, storage.nbytes(), self._turn) if self._turn else checksum(storage)
+
+    def _restored(self, data: Tensor) -> Tensor:
+        dtype, _, size, stride = self._layout
+        if (data.device, layout_of(data)) == (self._device, self._layout) and fills_storage(data):
+            return data
+        return torch.empty_strided(size, stride, dtype=dtype, device=self._device).copy_(data)
+
+    def survives_in(self, data: Tensor) -> bool:
+        """Whether it can be had again from `data`. That waits for the device."""
+        return not differ(self._checksum, self._checksum_of(self._restored(data.detach())))
+
+    def itself(self) -> Tensor:
+        """The parameter as autograd would see it; or a copy, if no kernel could read it there."""
+        is_back = (self._parameter.device, self._parameter.dtype) == (self._device, self._layout[0])
+        return self._parameter if is_back else self.fetch(self._layout)
+
+    def fetch(self, layout: Layout) -> Tensor:
+        """A tensor that reads it with `layout`."""
+        with no_torch_function(), unobserved():
+            again = self._checksum_of(whole := self._restored(self._parameter.data))
+        compare(Pair(self._checksum, again, "_to_copy", self.block, bool(self._turn)))
+        return on_storage(whole.untyped_storage(), layout)
 
 
 # %% ../../nbs/source/07_graph/02_values.ipynb #42e1ba85
@@ -144,6 +195,7 @@ class Weights:
 
     def __init__(self) -> None:
         self.rescued_bytes = 0
+        self.moved_bytes = Counter[str]()  # by block
         self._unsorted: list[Weight] = []
         self._by_storage: dict[int, list[Weight]] = {}
 
@@ -180,6 +232,16 @@ class Weights:
             for weight in readers:
                 weight.data = weight.witness = on_storage(copy, layout_of(weight.data))
                 weight.version = version(weight.witness)
+
+    def let_go(self, parameter: Tensor, moved: "Moved") -> None:
+        """`parameter` is giving up its memory, so its readers must not hold that."""
+        self.moved_bytes[moved.block] += parameter.nbytes
+        for weight in self._take(parameter.untyped_storage()):
+            weight.fetch = functools.partial(moved.fetch, layout_of(data := weight.data))
+            weight.data, weight.witness = (
+                data.new_empty(()).expand_as(data),
+                witness(weight.witness),
+            )
 
     def mark_if_stepped(self, storage: torch.UntypedStorage) -> None:
         """A write to a weight that has a gradient is an update, for which we won't copy a model."""
@@ -322,7 +384,7 @@ def resolve(items: Iterable[Any], bases: dict[Value, Tensor]) -> list[Any]:
         if kind is Value:
             item = bases[item]
         elif kind is Weight:
-            item = item.data
+            item = item.data if item.fetch is None else item.fetch()
         elif kind is View:
             item = item.value.view(bases[item.value], item.layout)
         elif kind is list and item and type(item[0]) is not int:
@@ -349,9 +411,7 @@ class Op:
     inputs: tuple[Value, ...] = ()
     weights: tuple[Weight, ...] = ()
     target: Value | None = None  # the input that it changes in place
-    replaces: int | None = (
-        None  # the op that made what it writes over, whether or not it reads that
-    )
+    replaces: int | None = None  # the op that made what it writes over, read or not
     spare: Value | None = None  # an input that its replay may write over, if it is the last reader
     outputs: "tuple[tuple[int, weakref.ref[Value]], ...]" = ()  # each with its position
     backend: Backend = HOST

@@ -109,6 +109,8 @@ class KnownWrites:
 
     delays: dict[Site, int] = field(default_factory=dict)  # in ops, until its write was found
     viewed: set[Site] = field(default_factory=set)  # by a custom function, while being checked
+    # By the id of a parameter that moves: whether it can be had again from where it goes.
+    survives: dict[int, bool] = field(default_factory=dict)
     cycles: bool = False  # the model leaves activations in garbage that only the collector frees
 
 

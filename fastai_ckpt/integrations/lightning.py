@@ -15,12 +15,14 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from torch import Tensor, nn
 
-from ..compat.modules import children_of, compiled_call, is_tracing
+from ..compat.modules import children_of, compiled_call
 from ..compat.patches import wrap_method
+from ..measure.optimizers import measure_optimizer, torch_state
+from ..optimizers.offload import offloads_of
 from ..planning.cost_model import OptimizerMemory
-from ..runtime.checkpointer import decline
+from ..runtime.checkpointer import decline, expect_state
 from ..runtime.step import UnsupportedError
-from .loop import ExtraPasses, LoopCallback, measure_optimizer, torch_state
+from .loop import LoopCallback
 
 # %% ../../nbs/source/17_integrations/03_lightning.ipynb #382ee933
 _COMPILED = (
@@ -43,26 +45,6 @@ def _networks_in(module: nn.Module) -> Iterator[nn.Module]:
             yield from _networks_in(child)
 
 
-# %% ../../nbs/source/17_integrations/03_lightning.ipynb #4e799c86
-class _OutermostPasses(ExtraPasses):
-    """Makes a pass of a network's call, unless that is inside another network's."""
-
-    def __init__(
-        self, network: nn.Module, callback: "GradientCheckpointCallback", record: Any
-    ) -> None:
-        super().__init__(network, callback._checkpointer, record)
-        self._callback = callback
-
-    def around(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        if is_tracing() or (callback := self._callback)._in_network:
-            return forward(*args, **kwargs)
-        try:
-            callback._in_network = callback._saw_network = True
-            return super().around(forward, *args, **kwargs)
-        finally:
-            callback._in_network = False
-
-
 # %% ../../nbs/source/17_integrations/03_lightning.ipynb #d128da6c
 class GradientCheckpointCallback(LoopCallback, Callback):
     """Checkpoints all that `training_step` does, and logs `peak_mem` for each batch.
@@ -70,13 +52,29 @@ class GradientCheckpointCallback(LoopCallback, Callback):
     It takes the arguments of fastai's callback.
     """
 
-    _in_network = _saw_network = False
+    _saw_network = False
 
     @staticmethod
     def _measure_optimizer(optimizers: Any) -> OptimizerMemory:
         """The needs of the greediest of `optimizers`, and the state that they all hold."""
         needs = max(map(measure_optimizer, optimizers or [None]), key=lambda each: each.state)
-        return replace(needs, present=lambda: [t for each in optimizers for t in torch_state(each)])
+        return replace(
+            needs,
+            present=lambda: [tensor for each in optimizers for tensor in torch_state(each)],
+            offloads=offloads_of(optimizers),
+        )
+
+    def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
+        def load(_: object, checkpoint: dict[str, Any]) -> None:
+            patch.remove()  # Lightning's own would move all the state to the device
+            for optimizer, state in zip(
+                trainer.optimizers, checkpoint["optimizer_states"], strict=False
+            ):
+                optimizer.load_state_dict(state)
+
+        offloads = offloads_of(trainer.optimizers) if self._on else []
+        if expect_state(self.strategy, offloads, closures=True) and trainer.ckpt_path:
+            patch = wrap_method(trainer.strategy, "load_optimizer_state_dict", load)
 
     def on_train_start(self, trainer: Trainer, module: LightningModule) -> None:
         loops, stack = trainer.fit_loop.epoch_loop, self._begin_fit()
@@ -111,27 +109,29 @@ class GradientCheckpointCallback(LoopCallback, Callback):
             elif module.automatic_optimization:
                 wrap_method(module, "training_step", checkpointed, stack)
             elif self._on:
-                self._wrap_networks(module, stack)
+                self._wrap_manual(module, stack)
             # Lightning frees the last step's gradients only after this forward pass.
             train = functools.partial(run, *args)
             return self._train_batch(
                 train, module, batch, trainer.optimizers, holders, place, accumulates=True
             )
 
-    def _wrap_networks(self, module: LightningModule, stack: ExitStack) -> None:
+    def _wrap_manual(self, module: LightningModule, stack: ExitStack) -> None:
+        def record(forward: Callable[[], Any], inputs: object) -> Any:
+            self._saw_network = True
+            return self._forward(module, forward, inputs, to_loss=False)
+
         def warn_if_unseen(failure: object, *_: object) -> None:
             if not (failure or self._saw_network):
                 self._checkpointer.scheduler.warn_once(_UNSEEN)
 
         stack.push(warn_if_unseen)
-        record = functools.partial(self._forward, module, to_loss=False)
-        for network in dict.fromkeys(_networks_in(module)):
-            stack.callback((passes := _OutermostPasses(network, self, record)).remove)
-            passes.attach()
+        self._wrap_networks(_networks_in(module), record, stack)
 
     def on_before_backward(self, trainer: Trainer, module: LightningModule, loss: Tensor) -> None:
         self._before_backward(loss)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
+        self._after_step()
         for name, peak in self._take_peak().items():
             module.log(name, peak, on_step=True, on_epoch=False, batch_size=1)

@@ -27,6 +27,7 @@ from ..sizes import format_size
 
 # %% ../../nbs/source/17_integrations/01_own_switch.ipynb #486058d5
 _FUNCTION = "_gradient_checkpointing_func"
+_STATEFUL = "it updates a layer's state twice, or moves its weights"
 _MOST_KEPT = 2  # we stand down if a layer makes us keep more than this times its output
 # Options of `checkpoint`, with the values under which it gives the results of a plain call.
 _NEUTRAL = {"use_reentrant": False, "preserve_rng_state": True, "context_fn": noop_context_fn}
@@ -191,7 +192,7 @@ class OwnSwitch:
         compiled = "the compiler has traced it" * any_compiled(modules)
         has_norms = any("track_running_stats" in vars(module) for module in modules)
         for module in switched:
-            reason = compiled or "it updates a layer's state twice" * (id(module) in self.stateful)
+            reason = compiled or _STATEFUL * (id(module) in self.stateful)
             if reason := reason or _why_left(module, all_modules(module) if has_norms else []):
                 running.scheduler.warn_once(
                     "The model's own gradient checkpointing stays on, and fastai_ckpt covers only "

@@ -8,6 +8,8 @@ __all__ = ["GradientCheckpointCallback"]
 # %% ../../nbs/source/17_integrations/02_transformers.ipynb #938a3944
 import functools
 import inspect
+import re
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -17,19 +19,21 @@ import torch
 from torch import Tensor, nn
 from transformers import Trainer, TrainerCallback
 
-from ..compat.modules import all_modules
+from ..blocks.structure import Structure
+from ..compat.modules import all_modules, any_compiled
 from ..compat.patches import wrap_method
 from ..compat.tensors import bytes_of, held_tensors
 from ..errors import CheckpointError
-from ..runtime.checkpointer import Checkpointer
+from ..optimizers.offload import offloads_of
+from ..runtime.checkpointer import Checkpointer, expect_state, replicating
 from ..runtime.step import this_thread
-from .loop import ExtraPasses, LoopCallback
+from .loop import LoopCallback
 from .own_switch import OwnSwitch, switched_on
 
 # %% ../../nbs/source/17_integrations/02_transformers.ipynb #ef7cb7b7
 _SMALLER = "Lower per_device_eval_batch_size, or set eval_accumulation_steps."
 _UNSEEN = (
-    "Nothing was checkpointed: this training_step calls neither compute_loss nor the model itself. "
+    "Nothing was checkpointed: this training_step calls neither compute_loss nor the model's body. "
     "Wrap the part that it does call in CheckpointModule, in place of the callback."
 )
 
@@ -45,6 +49,21 @@ def _calling_trainer() -> Trainer:
     raise CheckpointError("This callback works only in Trainer(..., callbacks=[...]).")
 
 
+# %% ../../nbs/source/17_integrations/02_transformers.ipynb #b1f0cf36
+def _optimizer_of(trainer: Trainer) -> Any:
+    return getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside accelerate's wrapper
+
+
+# %% ../../nbs/source/17_integrations/02_transformers.ipynb #9be5ecfb
+def _networks_in(model: nn.Module) -> list[nn.Module]:
+    """`model`, and the modules on the way to its blocks: a loss may call only its body."""
+    if any_compiled(modules := all_modules(model)) or replicating(modules):
+        return [model]  # a wrapper inside would be traced, or copied to another device
+    stages = Structure(model).depths
+    names = {stage[: dot.start()] for stage in stages for dot in re.finditer(r"\.", stage)}
+    return [model, *map(model.get_submodule, sorted(names))]
+
+
 # %% ../../nbs/source/17_integrations/02_transformers.ipynb #e947ab62
 class GradientCheckpointCallback(LoopCallback, TrainerCallback):
     """Checkpoints each training step of a `Trainer`, and adds `peak_mem` to its logs.
@@ -56,14 +75,31 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
     _bare = False  # it was given no limit, and has found a switch
     _in_pass = False  # stays true if the running pass stops recording
 
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        trainer = _calling_trainer()  # no event fires before it resumes
+        load = functools.partial(self._load, weakref.proxy(trainer))
+        wrap_method(trainer, "_load_optimizer_and_scheduler", load)
+
+    def _load(self, trainer: Any, load: Callable[[Any], None], checkpoint: str | None) -> None:
+        if checkpoint and self._on:
+            expect_state(self.strategy, offloads_of([_optimizer_of(trainer)]))
+        load(checkpoint)
+
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, stack, self._switch = _calling_trainer(), self._begin_fit(), OwnSwitch()
+        self._networks_in = functools.cache(_networks_in)
+        stack.callback(delattr, self, "_networks_in")
         other = self.strategy.in_place_of_switch()
         if other is not self.strategy and switched_on(all_modules(trainer.model)):
             self._checkpointer, self._bare = Checkpointer(other), True
         wrap_method(trainer, "training_step", functools.partial(self._step, trainer), stack)
         wrap_method(trainer, "evaluate", functools.partial(self._evaluate, trainer), stack)
         wrap_method(trainer, "log", self._log, stack)
+
+    def on_optimizer_step(self, *_: Any, **__: Any) -> None:
+        self._after_step()
+        if self._meters and self._loop:
+            self._history.note_step(self._meters, self._loop.optimizer.workspace)
 
     def on_train_end(self, *_: Any, **__: Any) -> None:
         self._end_fit()
@@ -77,7 +113,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
         *args: Any,
         **kwargs: Any,
     ) -> Tensor:
-        optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)  # inside a wrapper
+        optimizer = _optimizer_of(trainer)
         holders = [each for each in vars(trainer).values() if isinstance(each, nn.Module | Tensor)]
         holders += trainer.callback_handler.callbacks
         place = int(trainer.state.epoch or 0), trainer.state.global_step
@@ -88,8 +124,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
             wrap_method(trainer, "compute_loss", self._loss, stack)
             wrap_method(trainer.accelerator, "backward", self._backward, stack)
             if self._on:
-                stack.callback((extra := ExtraPasses(model, self._checkpointer, extra_pass)).remove)
-                extra.attach()
+                self._wrap_networks(self._networks_in(model), extra_pass, stack)
             self._passes = 0
             loss = self._train_batch(train, model, inputs, optimizer, holders, place, accumulates)
         if self._on and not self._passes:

@@ -60,6 +60,7 @@ from ..compat.dispatch import observed
 from ..compat.observer import Observer
 from ..graph.backward import Save, Substituting, standing_in, unpack
 from ..graph.chunked_kernels import BACKWARD, ELEMENTWISE, elementwise_in_place
+from ..graph.functions import WORKSPACE
 from ..graph.recording import Recording
 from ..graph.values import Blank, Value
 from ..planning.cost_model import Moment, Split
@@ -252,6 +253,8 @@ def _has_reserve(args: Sequence[Any]) -> bool:
 
 # %% ../../nbs/source/10_measure/02_rehearsal.ipynb #a145560a
 def _stand_in(save: Save) -> Tensor:
+    if save.fetch is not None:
+        return save.fetch().detach()
     if save.tensor is not None:
         return zeros_like(save.tensor) if is_freed(save.tensor) else save.tensor.detach()
     if save.blank is not None:
@@ -279,7 +282,8 @@ def _estimate(node: Node, moment: Moment, saves: list[Save], gradient_bytes: int
     # A compiled node is many kernels, and may work out again what its forward pass didn't save.
     copies = 2 if node.name() == "CompiledFunctionBackward" else 1
     saved = sum(save.value.nbytes for save in saves if save.value)
-    moment.guessed = max(moment.burst, copies * saved)
+    # A loss in chunks saves little, and makes the chunks of its forward pass again.
+    moment.guessed = max(moment.burst, copies * saved, getattr(node, WORKSPACE, 0))
     moment.burst += moment.guessed
     if node.name().endswith("CopySlices"):  # it copies its gradient before it asks for a save
         copies = min(2 * gradient_bytes, moment.burst)

@@ -243,7 +243,10 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
     kept = list(itertools.accumulate([0, *(op.statistics_bytes for op in recording.ops)]))
     # The last step's survivors may live into this forward pass, and `rebuild_kept` runs beside
     # this step's.
+    returning = max(recording.backward.weights.moved_bytes.values(), default=0)
     for at, moment in enumerate(costs.moments):
+        moment.carried += returning * (at > costs.turn)  # a block's weights, which had moved
+        moment.carried_weights += returning * (at > costs.turn)
         moment.carried += (held := kept[min(at, costs.turn)])
         moment.carried_weights += held
         moment.overhead += _SCALARS + checksums[at] + recording.backward.weights.rescued_bytes
@@ -276,6 +279,8 @@ def costs_of(recording: Recording, backend: Backend, progress: Progress | None) 
         probed, nodes = on_bench(backend, functools.partial(measure, progress), progress)
     _add_forward(costs, recording, probed)
     _add_backward(costs, recording, nodes)
+    if progress is None:  # a backward pass takes about twice as long as its forward pass
+        costs.moments[-1].seconds = 2 * sum(moment.seconds for moment in costs.moments)
     _add_lifetimes(costs, recording)
     recording.backward.deferred_in_vain |= any(node.moment.undoes_deferral for node in nodes)
     costs.launch = statistics.median([cost.launch for cost in probed if cost] or [0])

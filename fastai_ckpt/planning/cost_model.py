@@ -26,6 +26,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph.schedule import Substitute
+from ..sizes import format_size
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #b9ca7bd0
 Remeasure = Callable[[float], int]  # what a kernel really needs on a share of the traced batch
@@ -212,6 +213,8 @@ class OptimizerMemory:
     together: float = 1.0  # more workspace for each byte of them all, if it steps them at once
     present: Callable[[], list[Any]] = dataclasses.field(default=list, compare=False)  # its tensors
     guessed: bool = False  # a copy of it may have behaved otherwise, as an 8-bit one's does
+    # The means to move its state to the host, if it has them: see optimizers/offload.py.
+    offloads: list[Any] = dataclasses.field(default_factory=list, compare=False)
 
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #05e8602b
@@ -226,8 +229,18 @@ class StaticMemory:
     other: int  # on a GPU, all the other tensors of the process
     stepping: int  # the optimizer's workspace, which is needed after the backward pass
     present: int  # how much of it all was allocated already
+    on_host: int = 0  # optimizer state that waits there, and that plain training would hold
+    trained: int = 0  # not bytes: how many numbers train
 
     @property
     def resident(self) -> int:
         """What is held throughout a step."""
         return self.weights + self.gradients + self.optimizer + self.batch + self.other
+
+    def parts(self) -> str:
+        """The same by name, less the batch."""
+        sizes = self.weights, self.gradients, self.optimizer, self.other
+        named = zip(
+            ("weights", "gradients", "optimizer state", "other tensors"), sizes, strict=True
+        )
+        return ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in named if nbytes)

@@ -30,6 +30,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph.schedule import KEEP, OFFLOAD, RECOMPUTE_EACH_USE, RECOMPUTE_ONCE, Policy
+from ..margins import HOST_PART
 from .cost_model import CostModel, Packing
 from .moves import NEGLIGIBLE, Moves, loosen, tighten
 from .progress import Progress
@@ -135,12 +136,12 @@ def with_offloading(costs: CostModel) -> CostModel:
     for index, policy in blocks.chosen_policies().items():
         activation, recipe = activations[index], costs.recipes[blocks.maker[index]]
         movable = policy is KEEP and recipe.seconds and activation.pinned_until is None
-        if movable and LEAST_OFFLOADED <= activation.nbytes <= room:
+        in_parts = math.ceil(activation.nbytes / HOST_PART) * HOST_PART
+        if movable and activation.nbytes >= LEAST_OFFLOADED and in_parts <= room:
             # Much of a copy hides behind kernels, but we don't count on that.
             seconds = activation.nbytes * costs.host.seconds_per_byte()
-            if math.isfinite(seconds):
-                activations[index] = replace(activation, offloading=Packing(0, seconds, 0, False))
-                room, largest = room - activation.nbytes, max(largest, activation.nbytes)
+            activations[index] = replace(activation, offloading=Packing(0, seconds, 0, False))
+            room, largest = room - in_parts, max(largest, activation.nbytes)
     on_its_way = [largest] * len(costs.moments)  # one, at any time
     return replace(costs, activations=activations, host=None).with_overhead(on_its_way)
 

@@ -12,6 +12,7 @@ from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fastai_ckpt.graph.schedule import (
     KEEP,
@@ -206,6 +207,12 @@ class Simulation(Effects):
     def excess(self, limit: int) -> int:
         """The memory above `limit`, summed over the moments."""
         return int(np.maximum(self.profile, limit).sum()) - limit * len(self.profile)
+
+    def with_overhead(self, extras: NDArray[np.int64]) -> "Simulation":
+        """The same plan, with so many more bytes at each moment."""
+        if not extras.any():
+            return self
+        return Simulation(self.costs.with_overhead(extras), dict(enumerate(self.policies)))
 
     def chosen_policies(self) -> dict[int, Policy]:
         """The policies of the activations that the backward pass needs."""

@@ -14,6 +14,7 @@ from .simulate import Simulation
 # %% ../../nbs/source/09_planning/03_timing.ipynb #edee212d
 _PLAIN, _INTERCEPTED = (1.3, 1.8), (2.5, 2.3)  # in the forward pass, and in the backward pass
 _RECORDING, _REPLAY = 1.5, 1.2  # on top, for an operator that is replayed
+_CLEARLY = 1.25  # since part of a short kernel hides behind its own launch when it is measured
 # On a CPU, in seconds
 _CPU_RECORDING, CALL_SECONDS = 1e-4, 3e-5
 
@@ -28,7 +29,9 @@ def _kernels(costs: CostModel) -> tuple[float, float]:
 # %% ../../nbs/source/09_planning/03_timing.ipynb #a056edc1
 def waits_for_host(costs: CostModel) -> bool:
     """Whether a GPU would stand idle in a forward pass of which all is recorded."""
-    return costs.launch * costs.turn * (_INTERCEPTED[0] + _RECORDING) > _kernels(costs)[0]
+    return (
+        costs.launch * costs.turn * (_INTERCEPTED[0] + _RECORDING) > _CLEARLY * _kernels(costs)[0]
+    )
 
 
 # %% ../../nbs/source/09_planning/03_timing.ipynb #5f1573df
@@ -47,8 +50,8 @@ def with_host(costs: CostModel) -> CostModel:
 
 
 # %% ../../nbs/source/09_planning/03_timing.ipynb #769c025d
-def relative_time(plan: Simulation) -> float:
-    """The time of both passes under `plan`, as a multiple of plain training's."""
+def relative_time(plan: Simulation, more: float = 0) -> float:
+    """Both passes under `plan`, and `more` seconds, as a multiple of plain training's time."""
     costs, kernels = plan.costs, _kernels(plan.costs)
     if not costs.launch:
         return 1 + (plan.seconds + _CPU_RECORDING * costs.turn) / max(sum(kernels), CALL_SECONDS)
@@ -56,6 +59,6 @@ def relative_time(plan: Simulation) -> float:
     replays = plan.seconds - sum(runs) * _host_price(costs)
     forward = costs.turn * _INTERCEPTED[0] + len(runs) * _RECORDING
     backward = costs.turn * _INTERCEPTED[1] + sum(runs) * _REPLAY
-    ours = max(kernels[0], forward * costs.launch)
+    ours = more + max(kernels[0], forward * costs.launch)
     ours += max(kernels[1] + replays, backward * costs.launch)
     return ours / sum(map(max, kernels, [each * costs.turn * costs.launch for each in _PLAIN]))

@@ -13,16 +13,10 @@ from dataclasses import dataclass, replace
 import pandas as pd
 from matplotlib.axes import Axes
 
-from fastai_ckpt.planning.limits import (
-    BatchSizes,
-    estimated_sizes,
-    lowest,
-    smallest_budget,
-    within_budget,
-)
-
 from ..graph.schedule import Timeline
+from ..planning.advice import BatchSizes, estimated_sizes
 from ..planning.forecast import Forecast
+from ..planning.limits import lowest, smallest_budget, within_budget
 from ..planning.progress import Progress
 from ..planning.simulate import Simulation
 from ..planning.timing import relative_time

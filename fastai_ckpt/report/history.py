@@ -74,6 +74,17 @@ class History:
         self._read_stopwatches()
         return pd.DataFrame(self.rows, columns=list(_COLUMNS), dtype=object).astype(_COLUMNS)
 
+    def note_step(self, meters: dict[Backend, Meter], stepping: float) -> None:
+        """The optimizer has stepped after the last batch. That counts as a part of it."""
+        for at, meter in enumerate(meters.values(), -len(meters)):
+            *labels, _, _, _, stopwatch = self.rows[at]
+            self.rows[at] = (*labels, *self._noted(meter.end(stepping)), stopwatch)
+
+    def _noted(self, reading: Reading) -> Reading:
+        if reading.peak_bytes is not None:
+            self.epoch_peak = max(reading.peak_bytes, self.epoch_peak)
+        return reading
+
     @contextmanager
     def batch(
         self,
@@ -97,7 +108,5 @@ class History:
             stopwatch.stop()
             for backend, reading in zip(meters, readings, strict=True):
                 labels = max(self.fit, 0), *place, training, checkpointing, str(backend.device)
-                self.rows.append((*labels, *reading, stopwatch))
-                if reading.peak_bytes is not None:
-                    self.epoch_peak = max(reading.peak_bytes, self.epoch_peak)
+                self.rows.append((*labels, *self._noted(reading), stopwatch))
             self._read_stopwatches(_LAG * len(meters))

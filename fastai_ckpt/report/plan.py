@@ -7,7 +7,7 @@ __all__ = ["Plan"]
 
 # %% ../../nbs/source/12_report/01_plan.ipynb #c0326acb
 import html
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -15,9 +15,47 @@ from matplotlib.axes import Axes
 from ..graph.schedule import Timeline
 from ..measure.tally import Tally
 from ..planning.cost_model import StaticMemory
+from ..planning.forecast import describe_peaks
 from ..sizes import format_size
 from ..strategies.base import Strategy
 from .plots import plot_step
+
+
+# %% ../../nbs/source/12_report/01_plan.ipynb #95a3a75e
+def _readable(plan: "Plan") -> pd.DataFrame:
+    table = plan.table
+    table.loc["total"] = table.sum()
+    columns = {
+        "kept": table.kept_bytes.map(format_size),
+        "dropped": table.dropped_bytes.map(format_size),
+        "replay (est.)": table.replay_seconds.map(lambda seconds: f"{seconds * 1e3:.1f} ms"),
+    }
+    return pd.DataFrame(columns).rename_axis(index=None, columns="block")
+
+
+# %% ../../nbs/source/12_report/01_plan.ipynb #c7a41cdd
+def _notes(plan: "Plan") -> list[str]:
+    footprint, kept = plan.footprint, plan.tally.kept.total()
+    notes = [
+        f"Weights {format_size(footprint.weights)}, "
+        f"gradients {format_size(footprint.gradients)}, "
+        f"optimizer state {format_size(footprint.optimizer)}, activations {format_size(kept)} "
+        f"({format_size(kept + plan.tally.dropped.total())} with none dropped)."
+    ]
+    if plan.tally.offloaded:
+        notes.append(f"{format_size(plan.tally.offloaded)} of checkpoints wait on the host.")
+    if plan.budget is not None:
+        notes.append(f"It keeps a budget of {format_size(plan.budget)}.")
+    notes += [
+        f"On {name}: {format_size(peak)}; plain training needs {format_size(plain_peak)}."
+        for name, peak, plain_peak in plan.devices
+    ]
+    notes += filter(None, [plan.summary])
+    return notes + [
+        f"{format_size(nbytes)} in {block} had to be kept: {reason}."
+        for (block, reason), nbytes in plan.tally.forced.most_common(5)
+        if nbytes >= kept / 50
+    ]
 
 
 # %% ../../nbs/source/12_report/01_plan.ipynb #ffaee56f
@@ -41,6 +79,7 @@ class Plan:
     unmeasured: str = ""  # why it has no figures
     timeline: Timeline = ()
     devices: tuple[tuple[str, int, int], ...] = ()
+    relative_time: float | None = None  # estimated, as a multiple of plain training's
 
     @property
     def table(self) -> pd.DataFrame:
@@ -51,6 +90,33 @@ class Plan:
         columns = ["kept_bytes", "dropped_bytes", "replay_seconds"]
         return pd.DataFrame(rows, pd.Index(names, name="block"), columns)
 
+    @property
+    def summary(self) -> str:
+        """What it gains and what it costs, in one line."""
+        if self.peak_bytes is None or self.plain_peak_bytes is None:
+            return ""
+        peaks = describe_peaks(self.peak_bytes, self.plain_peak_bytes, self.footprint)
+        line = f"By the plan, {peaks}"
+        if on_host := self.footprint.on_host:
+            line += f" {format_size(on_host)} of optimizer state wait on the host."
+        if self.relative_time is not None:
+            line += f" A step should take about {self.relative_time:.1f}x the time."
+        return line
+
+    def corrected(self, state: int, seen: int) -> "Plan":
+        """The same plan, given the optimizer's real `state`, and a peak that was `seen` with it."""
+        if self.peak_bytes is None or self.plain_peak_bytes is None:
+            return self
+        shift = state - self.footprint.optimizer
+        more = max(shift, seen - self.peak_bytes) if seen else shift  # plain training has it too
+        return replace(
+            self,
+            footprint=replace(self.footprint, optimizer=state),
+            peak_bytes=self.peak_bytes + more,
+            plain_peak_bytes=self.plain_peak_bytes + more,
+            timeline=[(*row[:2], row[2] + shift, row[3] + shift) for row in self.timeline],
+        )
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw memory within the step, beside plain training's."""
         if not self.timeline:
@@ -58,61 +124,14 @@ class Plan:
             raise ValueError(f"This plan has no figures to draw. {why}")
         return plot_step(self.timeline, self.budget, ax)
 
-    def _readable(self) -> pd.DataFrame:
-        table = self.table
-        table.loc["total"] = table.sum()
-        columns = {
-            "kept": table.kept_bytes.map(format_size),
-            "dropped": table.dropped_bytes.map(format_size),
-            "replay (est.)": table.replay_seconds.map(lambda seconds: f"{seconds * 1e3:.1f} ms"),
-        }
-        return pd.DataFrame(columns).rename_axis(index=None, columns="block")
-
-    def _notes(self) -> list[str]:
-        footprint, kept = self.footprint, self.tally.kept.total()
-        notes = [
-            f"Weights {format_size(footprint.weights)}, "
-            f"gradients {format_size(footprint.gradients)}, "
-            f"optimizer state {format_size(footprint.optimizer)}, activations {format_size(kept)} "
-            f"({format_size(kept + self.tally.dropped.total())} with none dropped)."
-        ]
-        if self.tally.offloaded:
-            notes.append(f"{format_size(self.tally.offloaded)} wait in the host's pinned memory.")
-        if self.peak_bytes is not None and self.plain_peak_bytes is not None:
-            budget = self.budget
-            within = "" if budget is None else f", within a budget of {format_size(budget)}"
-            notes.append(
-                f"Predicted peak {format_size(self.peak_bytes)}{within}; "
-                f"plain training needs {format_size(self.plain_peak_bytes)}."
-            )
-        notes += [
-            f"On {name}: {format_size(peak)}; plain training needs {format_size(plain_peak)}."
-            for name, peak, plain_peak in self.devices
-        ]
-        if self.timeline:
-            _, _, plain, ours = zip(*self.timeline, strict=True)
-            lasting = min(footprint.resident, *ours)  # some loops free their gradients
-            step, plain_step = (max(each) - lasting for each in (ours, plain))
-            notes.append(
-                f"Both include {format_size(lasting)} that no plan can drop: weights, "
-                f"gradients, optimizer state and the batch. The step itself takes "
-                f"{format_size(step)}, {step / max(plain_step, 1):.0%} of plain training's "
-                f"{format_size(plain_step)}."
-            )
-        return notes + [
-            f"{format_size(nbytes)} in {block} had to be kept: {reason}."
-            for (block, reason), nbytes in self.tally.forced.most_common(5)
-            if nbytes >= kept / 50
-        ]
-
     def __repr__(self) -> str:
         if self.unmeasured:
             return self.unmeasured
         title = f"Plan for {self.strategy!r}"
-        return "\n".join([title, self._readable().to_string(), *self._notes()])
+        return "\n".join([title, _readable(self).to_string(), *_notes(self)])
 
     def _repr_html_(self) -> str:
         if self.unmeasured:
             return html.escape(self.unmeasured)
-        title, *notes = map(html.escape, [f"Plan for {self.strategy!r}", *self._notes()])
-        return f"<b>{title}</b>{self._readable().to_html()}<p>{'<br>'.join(notes)}</p>"
+        title, *notes = map(html.escape, [f"Plan for {self.strategy!r}", *_notes(self)])
+        return f"<b>{title}</b>{_readable(self).to_html()}<p>{'<br>'.join(notes)}</p>"

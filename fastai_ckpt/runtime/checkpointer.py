@@ -9,6 +9,7 @@ __all__ = [
     "ParallelPass",
     "RunReplica",
     "decline",
+    "expect_state",
     "replicate",
     "replicating",
     "runner_of_replicas",
@@ -48,11 +49,13 @@ from ..backends.base import Backend
 from ..backends.registry import backend_of
 from ..blocks.structure import Structure
 from ..compat.patches import beneath_patches, wrap_method
-from ..compat.tensors import held_tensors
+from ..compat.tensors import bytes_of, held_tensors
 from ..errors import CheckpointError
 from ..graph.guard import waiting_for
 from ..graph.recording import Recording
+from ..measure.optimizers import measure_optimizer
 from ..measure.workload import Loop, Workload
+from ..optimizers.offload import StateOffload
 from ..planning.cost_model import OptimizerMemory
 from ..strategies.base import Strategy, check_strategy
 from .compiled import CompiledPass, compiled_whole
@@ -155,11 +158,12 @@ def _run_replica(
     if recorded or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     workload = Workload(all_modules(replica), held_tensors([args, kwargs]))
-    if workload.backend is not backend_of(structure.modules[""].parameters()):
+    if workload.backend is not (first := backend_of(structure.modules[""].parameters())):
         workload.loop = replace(workload.loop, optimizer=OptimizerMemory(0, 0, 0))
     if workload.backend not in schedulers:
         schedulers[workload.backend] = Scheduler(owner.strategy, owner.scheduler.warn_once)
     workload.whole, scheduler = True, schedulers[workload.backend]
+    workload.summary = owner.summary and workload.backend is first
     own = ForwardPass(scheduler, workload, structure.of_replica(replica), owner.named, None)
     outputs = _record(own, functools.partial(forward, *args, **kwargs))
     plans = sorted((str(b.device), s.plan) for b, s in list(schedulers.items()) if s.plan)
@@ -177,12 +181,38 @@ def decline(scheduler: Scheduler, error: UnsupportedError) -> None:
         scheduler.warn_once(f"{NOTHING_SAVED}{error}")
 
 
+# %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #0e427619
+def expect_state(strategy: Strategy, offloads: list[StateOffload], closures: bool = False) -> bool:
+    """Have these optimizers load their state on the host, if that is wise. Return whether it is."""
+    weights = [weight for each in offloads for weight in each.weights() if weight.requires_grad]
+    if not (strategy.offload and (backend := backend_of(weights)).link):
+        return False
+    # Adam takes four times the weights, and a load or a step takes more.
+    crowded = 6 * bytes_of(weights) > (strategy.budget_on(backend) or backend.total_memory())
+    for each in offloads if crowded or closures else ():
+        each.attach()
+        each.away |= crowded
+    return crowded
+
+
+# %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #4ad9dde0
+def _loop_with(optimizer: Any, strategy: Strategy) -> Loop:
+    """All that we know of a loop of the user's own, who has named its `optimizer`."""
+    optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
+    needs = measure_optimizer(optimizer)
+    expect_state(strategy, needs.offloads, closures=True)
+    return Loop(needs, includes_loss=False)
+
+
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #cf9492df
 class Checkpointer:
     """A strategy, and what it has learned of one model."""
 
-    def __init__(self, strategy: Strategy) -> None:
-        self.strategy = check_strategy(strategy)
+    def __init__(self, strategy: Strategy, summary: bool = True, optimizer: Any = None) -> None:
+        self.strategy, self.summary = check_strategy(strategy), summary
+        self.loop = None if optimizer is None else _loop_with(optimizer, strategy)
         self.scheduler = Scheduler(strategy)
         self.added: list[str] = []  # names that were made checkpoints by hand
         self.named: set[str] = set()  # the modules that `added` and the strategy name
@@ -195,7 +225,7 @@ class Checkpointer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Plans belong to one machine, so they are left out, and made again."""
-        return Checkpointer, (self.strategy,), {"added": list(self.added)}
+        return Checkpointer, (self.strategy, self.summary), {"added": list(self.added)}
 
     def bind(self, model: nn.Module, modules: list[nn.Module] | None = None) -> Structure:
         """Find the blocks of `model` and check the strategy against them, unless that is done."""
@@ -227,7 +257,8 @@ class Checkpointer:
         """A pass of `model` on `inputs`, ready to `run`. It may raise `UnsupportedError`."""
         check_supported(modules := all_modules(model))
         structure = self.bind(model, modules)
-        workload = Workload(modules, held_tensors(inputs), loop)
+        workload = Workload(modules, held_tensors(inputs), loop or self.loop)
+        workload.summary = self.summary and self.strategy.drops
         workload.whole |= self.inspector is not None
         ranks.sharded |= bool(workload.sharded)
         if self.strategy.drops and (parallels := replicating(modules)):
@@ -283,5 +314,5 @@ class Checkpointer:
 def runner_of_replicas(owner: Checkpointer, module: nn.Module) -> RunReplica:
     """A function that runs the copies that `nn.DataParallel` makes of `module`."""
     if owner._structure is not None and module is not owner._structure.modules[""]:
-        owner = owner._parts.setdefault(module, Checkpointer(owner.strategy))
+        owner = owner._parts.setdefault(module, Checkpointer(owner.strategy, summary=False))
     return functools.partial(_run_replica, owner, owner.bind(module), owner._replicas)

@@ -56,7 +56,7 @@ class PlanKey:
                     workload.loop.frees_gradients,
                     workload.loop.leaves_switch,
                     workload.waits,
-                    link and link.pinnable,
+                    link and link.most,
                     torch.get_num_threads(),
                     len(allowed),
                     *barred,
@@ -93,6 +93,7 @@ class Entry:
     plan: Plan | None = None  # for people, once a pass has followed the schedule
     shortcuts: Shortcuts | None = None  # once a second pass has taken its path
     uses: int = 0
+    counted: bool = False  # `plan` has the optimizer's real state, and not a guess
     # If recent steps have left less room than its first schedule takes: that, and the room.
     first: Schedule | None = None
     room: float = math.inf

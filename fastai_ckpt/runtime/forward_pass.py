@@ -108,7 +108,12 @@ def _claim_for(
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #9275debb
 def tape_for(scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: Workload) -> Tape:
     """An empty tape that follows `entry`, if there is one."""
+    if entry is not None and entry.schedule.offloads_state:
+        workload.offload_state()
     claim = _claim_for(scheduler, key, entry, workload)
+    squeezed = claim.limit and 0 < claim.withheld > claim.limit.nbytes - claim.limit.step.least
+    if squeezed and scheduler.strategy.offload:  # by tensors that its plan didn't know of
+        claim.withheld = max(claim.withheld - workload.offload_state(), 0)
     tape = Tape(entry.path, entry.schedule, claim) if entry else Tape(claim=claim)
     tape.cursor.checking = entry is None or entry.verified_at != upsets(workload.backend)
     tape.known = scheduler.known
@@ -230,9 +235,20 @@ def roots_of(outputs: object) -> list[Tensor]:
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #bf855007
-def _recorder_for(scheduler: Scheduler, tape: Tape, structure: Structure, first: bool) -> Recorder:
+def _recorder_for(
+    scheduler: Scheduler, tape: Tape, workload: Workload, structure: Structure
+) -> Recorder:
+    controller, backend, first = scheduler.controller, workload.backend, tape.path is None
+    if not controller.entries and backend.supported:
+        if backend.link is not None:
+            backend.link.most = math.inf  # the host may have room again
+        deferral = scheduler.strategy.deferral(workload)
+        controller.deferral = replace(deferral, stage=controller.deferral.stage)
+    if (deferral := controller.deferral).room:  # the device may have less by now
+        free = backend.free_memory() if first else tape.claim.cap
+        deferral = replace(deferral, room=min(deferral.room, free))
     keep_all = "" if scheduler.strategy.drops else "the strategy keeps everything"
-    recorder = Recorder(tape, keep_all, first, scheduler.controller.deferral, scheduler.writes)
+    recorder = Recorder(tape, keep_all, first, deferral, scheduler.writes)
     recorder.by_mode, recorder.looks_for_operators = bool(structure.compiled), tape.cursor.checking
     return recorder
 
@@ -311,10 +327,7 @@ class ForwardPass:
             tape.undo_log = UndoLog(workload.modules, workload.backend)
         keeps = None if strategy.plans else strategy.keeps
         self.tracker = BlockTracker(tape, structure, keeps, named, bool(inspector))
-        if not controller.entries and workload.backend.supported:
-            deferral = strategy.deferral(workload)
-            controller.deferral = replace(deferral, stage=controller.deferral.stage)
-        recorder = _recorder_for(scheduler, tape, structure, first=entry is None)
+        recorder = _recorder_for(scheduler, tape, workload, structure)
         self._hooks, self._claim = Hooks(tape, recorder, self.tracker), tape.claim
         self._watches: list[_Watch] = []
         self.is_over = self._refused = False

@@ -7,7 +7,6 @@ __all__ = ["PeakCheck", "watching_validation"]
 
 # %% ../../nbs/source/13_runtime/02_peaks.ipynb #48d45525
 import math
-import sys
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -63,6 +62,7 @@ class PeakCheck:
         self._controller, self._warn, self._meter = controller, warn, Meter()
         self._kind: Hashable = None
         self._peak, self._checked = 0, -1  # of the step so far; the last backward pass checked
+        self._budget = 0  # of that one, until its optimizer has stepped
         self._searched: set[Hashable] = set()
 
     def begin(self, workload: Workload, kind: Hashable, claim: Claim, budget: int) -> None:
@@ -83,23 +83,35 @@ class PeakCheck:
     def expect_backward(self, recording: Recording, claim: Claim, budget: int) -> None:
         """Follow the backward pass of `recording`, and check the peak when that ends."""
         self._meter.before_backward(recording.outputs, recording.nodes.start)
+        excused = False
         if claim.backend.searches() and any(op.engine for op in recording.ops):
             # cuDNN tries each new shape of convolution with all the memory that it finds.
             shapes = hash(tuple(op.engine.shapes for op in recording.ops if op.engine))
-            if shapes not in self._searched:
-                self._searched.add(shapes)
-                budget = sys.maxsize
-        check = partial(self._check, claim, budget)
+            excused = shapes not in self._searched
+            self._searched.add(shapes)
+        check = partial(self._check, claim, budget, excused)
         for node in {root.grad_fn for root in recording.outputs if root.grad_fn is not None}:
             node.register_prehook(lambda _: after_backward(check))
+
+    def after_step(self) -> None:
+        """The optimizer has stepped, straight after a backward pass that was checked."""
+        budget, self._budget = self._budget, 0
+        if budget and (peak := self._lap(budget)) > budget:
+            self._warn(
+                "The optimizer's step passed the budget, and has nothing to checkpoint: it took "
+                f"{format_size(peak, round_up=True)} of {format_size(budget)}."
+            )
 
     def _lap(self, budget: int) -> int:
         return self._meter.lap(keep_below=0 if self._controller.unforeseen else budget)
 
-    def _check(self, claim: Claim, budget: int) -> None:
+    def _check(self, claim: Claim, budget: int, excused: bool = False) -> None:
         if self._checked == (task := graph_task()):  # it is another pass of the same step
             return
         peak, self._peak, self._checked = max(self._peak, self._lap(budget)), 0, task
+        self._budget = budget
+        if excused:
+            return
         if peak > budget:
             verify_now()  # wrong gradients matter more
             self._tighten(claim, peak, budget)

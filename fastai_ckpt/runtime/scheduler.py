@@ -6,6 +6,7 @@
 __all__ = ["Scheduler", "Warn"]
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #890fa966
+import sys
 import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
@@ -29,6 +30,7 @@ from ..sizes import format_size
 from ..strategies.base import Strategy
 from .controller import Controller, Entry, Outcome, PlanKey
 from .peaks import PeakCheck
+from .step import is_first_rank
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #af50a840
 Warn = Callable[[str], None]
@@ -43,16 +45,17 @@ def _describe(
     if not workload.backend.supported:
         return Plan(strategy, [], Tally(), workload.static_memory(), unmeasured=schedule.warning)
     blocks = list(dict.fromkeys(boundary.block for boundary in recording.path.boundaries))
-    tally, static = count_activations(recording), workload.static_memory()
+    tally = count_activations(recording)
     if schedule.prediction is None:
-        return Plan(strategy, blocks, tally, static)
-    peak, plain_peak, budget, tally.seconds, timeline = schedule.prediction
+        return Plan(strategy, blocks, tally, workload.static_memory())
+    peak, plain_peak, budget, tally.seconds, timeline, static, time, _ = schedule.prediction
     each = {str(workload.backend.device): schedule.prediction, **schedule.elsewhere}
     devices = tuple((name, *own[:2]) for name, own in each.items() if schedule.elsewhere)
     for other in schedule.elsewhere.values():
         tally.seconds |= {block: seconds for block, seconds in other.seconds.items() if seconds}
-    figures = peak, plain_peak, budget
-    return Plan(strategy, blocks, tally, static, *figures, timeline=timeline, devices=devices)
+    return Plan(
+        strategy, blocks, tally, static, peak, plain_peak, budget, "", timeline, devices, time
+    )
 
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #76a9981c
@@ -112,9 +115,8 @@ def _make(strategy: Strategy, workload: Workload, recording: Recording, warn: Wa
         _warn_of_cache(workload, recording, peak, warn)
     if schedule.warning and strategy.drops:
         warn(schedule.warning)
-    if schedule.warning_if_whole and not any(t.grad_fn for t in workload.inputs):
-        check = partial(_warn_if_whole, warn, schedule.warning_if_whole, recording.nodes)
-        recording.backward.on_success.append(check)
+    if schedule.warning_if_whole:
+        _if_whole(partial(warn, schedule.warning_if_whole), workload, recording)
     return schedule
 
 
@@ -127,9 +129,23 @@ def _warn_once(warned: set[str], message: str, category: type[Warning] = Checkpo
 
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #ada3d567
-def _warn_if_whole(warn: Warn, warning: str, nodes: range) -> None:
-    if 0 <= next_sequence_nr() - nodes.stop < len(nodes) / 2:  # little but a loss came after it
-        warn(warning)
+def _if_whole(action: Callable[[], None], workload: Workload, recording: Recording) -> None:
+    """Do `action` after the backward pass, if that shows the pass to be all of a model."""
+
+    def check() -> None:  # little but a loss came after it
+        if whole or 0 <= next_sequence_nr() - nodes.stop < len(nodes) / 2:
+            action()
+
+    whole, nodes = workload.whole, recording.nodes
+    if whole or not any(each.grad_fn for each in workload.inputs):
+        recording.backward.on_success.append(check)
+
+
+# %% ../../nbs/source/13_runtime/03_scheduler.ipynb #fefbc64c
+def _summarize(said: set[int], plan: Plan) -> None:
+    if plan.summary and plan.footprint.trained not in said and is_first_rank():
+        said.add(plan.footprint.trained)
+        print(f"fastai_ckpt: {plan.summary.removeprefix('By the plan, ')}", file=sys.stderr)
 
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #7dc872e8
@@ -145,7 +161,7 @@ class Scheduler:
         )
         self.has_several_passes = False  # in a step, and its strategy minds that
         self.known: set[Operator] = set()  # the operators of the paths that have plans
-        self.writes = KnownWrites()
+        self.writes, self._said = KnownWrites(), set[int]()
         # For a model that is compiled whole: by kind of step, the compiler's setting and its test.
         self.compiler_shares: dict[Hashable, tuple[PlanKey, float]] = {}
 
@@ -170,10 +186,28 @@ class Scheduler:
                 self.controller.be_wary()
         if entry.plan is None and on_path:
             entry.plan = _describe(self.strategy, workload, recording, entry.schedule)
+            entry.counted = False
+        if (
+            entry.plan
+            and not entry.counted
+            and (workload.knows_optimizer or workload.has_stepped())
+        ):
+            entry.counted, held = True, workload.state_bytes()
+            state = entry.plan.footprint.optimizer if workload.knows_optimizer else held
+            report = partial(self._report, entry, workload.backend, state, held, workload.summary)
+            _if_whole(report, workload, recording)
         self.plan = entry.plan or self.plan
         upsets = recording.backward.failures + len(mismatches)
         recording.backward.on_success.append(partial(outcome.note_success, claim, upsets))
         return entry.schedule if on_path else Schedule()
+
+    def _report(self, entry: Entry, backend: Backend, state: int, held: int, aloud: bool) -> None:
+        """A step has ended with `held` bytes of the optimizer's `state`. Correct its guesses."""
+        if entry.plan is not None and (prediction := entry.schedule.prediction):
+            seen = backend.peak_so_far() if prediction.guessed else 0
+            self.plan = entry.plan = entry.plan.corrected(state, seen and seen + state - held)
+            if aloud:
+                _summarize(self._said, self.plan)
 
     def _follow(self, key: PlanKey, entry: Entry, recording: Recording, outcome: Outcome) -> None:
         """The pass stays with the plan that it started with, or with the guard."""
@@ -205,5 +239,7 @@ class Scheduler:
             self.controller.wanted.add(key)
         else:
             self.controller.remember(entry)
+        if entry.schedule.offloads_state:
+            workload.offload_state()
         follow(recording, entry.schedule)
         return entry

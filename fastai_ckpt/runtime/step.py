@@ -15,6 +15,7 @@ __all__ = [
     "UnsupportedError",
     "check_supported",
     "decline_traced",
+    "is_first_rank",
     "ranks",
     "refuse_data_parallel",
     "this_thread",
@@ -50,6 +51,12 @@ from ..errors import CheckpointError, CheckpointWarning
 PATIENCE = 30.0  # seconds to wait for the others, which may still be planning
 
 
+# %% ../../nbs/source/13_runtime/00_step.ipynb #2b99bba3
+def is_first_rank() -> bool:
+    """Whether this process is the one that speaks for all."""
+    return not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+
+
 # %% ../../nbs/source/13_runtime/00_step.ipynb #6d720f2a
 class Ranks:
     """The other processes, once a model is known to be `sharded` over them."""
@@ -82,6 +89,7 @@ class _Thread(threading.local):
         self.governors: set[object] = set()  # steps that override a model's own checkpointing
         self.replayers: set[object] = set()  # steps whose backward passes run on this thread
         self.used_threads = True  # autograd's multithreading before the first replayer began
+        self.in_network = False  # a callback has seen the call of a model, and that is running
         self.running: Any = None  # the forward pass that is being recorded
         self.collector_waits = False  # the cycle collector is paused until the step ends
 

@@ -16,8 +16,9 @@ from ..graph.deferring import NOTHING, Deferral
 from ..graph.recording import Recording
 from ..graph.schedule import RECOMPUTE_ONCE, Prediction, Schedule
 from ..graph.tape import STILL_HELD
+from ..measure.full_device import explained
 from ..measure.tally import count_activations
-from ..measure.workload import Workload, explained
+from ..measure.workload import Workload
 from ..planning.simulate import Simulation
 
 # %% ../../nbs/source/11_strategies/00_base.ipynb #5f644f9e

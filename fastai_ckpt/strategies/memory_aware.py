@@ -14,21 +14,20 @@ __all__ = [
 ]
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #33eae317
+import copy
+import itertools
 import math
 import numbers
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, cast
+from typing import ClassVar, NamedTuple, cast
 
 from fastai_ckpt.planning.limits import (
     below_blocks,
     cuts_for,
-    if_shorter,
     in_time_of_blocks,
     lowest,
-    refuse_budget,
-    refuse_ratio,
     substitutes_for,
     within_budget,
     within_ratio,
@@ -36,15 +35,18 @@ from fastai_ckpt.planning.limits import (
 )
 
 from ..backends.base import Backend
+from ..backends.host import host_free
 from ..compat.tensors import bytes_of
-from ..errors import BudgetError, CheckpointError
+from ..errors import CheckpointError
 from ..graph.deferring import NOTHING, Deferral, logit_widths
 from ..graph.recording import Recording
 from ..graph.schedule import KEEP, RECOMPUTE_EACH_USE, ROOMY, Limit, Prediction, Schedule
 from ..margins import HEADROOM, OF_FREE_MEMORY
-from ..measure.workload import Workload, certain_memory, too_large
+from ..measure.full_device import too_large
+from ..measure.workload import Workload, certain_memory
+from ..planning.advice import refuse_budget, refuse_ratio, ways_within
 from ..planning.cost_model import CostModel
-from ..planning.forecast import Forecast, describe_step
+from ..planning.forecast import Forecast, describe_peaks, describe_step
 from ..planning.progress import Progress
 from ..planning.search import relaxed
 from ..planning.simulate import Simulation
@@ -56,6 +58,9 @@ Choice = Strategy | str | float | None  # a strategy, or a budget in its place
 
 _WORTHWHILE = 0.95  # of a plain step's memory
 _CROWDING = 1 / 8  # of the room for a step: what one tensor may take if it could be run by rows
+_WORTH_MOVING = (
+    0.02  # of a device: with less optimizer state, a step that may fit is tried as it is
+)
 _CROWDED = 0.5  # of a device: from there up, holes in its allocator may deny a step its room
 _HALF_IS_SLOW = (
     "Half of a step's memory would take longer than a checkpoint at each block in this model: a "
@@ -84,7 +89,7 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
     def replan(room: int) -> Schedule | None:
         if room < limit.step.least:
             return None
-        other = within_room(forecast.costs, room, forecast.exact, Progress())
+        other = within_room(replace(forecast, frees_gradients=False), room, Progress())
         tighter = replace(limit, step=limit.step._replace(peak=other.peak))
         return _schedule_of(other, forecast, tighter) if other.peak <= room else None
 
@@ -94,6 +99,7 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
         substitutes=substitutes_for(plan),
         cuts=cuts_for(plan),
         exact=forecast.exact,
+        offloads_state=forecast.static.on_host > 0,
         limit=limit,
         replan=replan,
         idle=not limit.ratio and ROOMY * max(plan.peak, plain) <= limit.nbytes,
@@ -108,6 +114,19 @@ def _room_on_device(forecast: Forecast, capacity: int) -> int:
     return int((1 - HEADROOM) * OF_FREE_MEMORY * free / forecast.fragmentation)
 
 
+# %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #ea89afa7
+def _with_state_on_host(strategy: "MemoryAware", workload: Workload) -> Workload | None:
+    """The same step with its optimizer's state on the host, if that can be had and may help."""
+    if not (strategy.offload and workload.loop.optimizer.offloads and workload.backend.link):
+        return None
+    (twin := copy.copy(workload)).state_on_host = True
+    static = twin.static_memory()
+    there = bytes_of(workload.state()) - workload.state_bytes()
+    fits = static.on_host <= OF_FREE_MEMORY * (host_free() + there)
+    helps = static.stepping < static.on_host + workload.static_memory().stepping
+    return twin if fits and helps and static.on_host and not workload.state_on_host else None
+
+
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #a26e1b80
 def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation) -> None:
     """Raise now for what would run out at the optimizer's first step, or in the step after it.
@@ -117,52 +136,65 @@ def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation
     static, costs = certain_memory(workload), plan.costs
     moments = zip(costs.needs(), costs.moments, strict=True)
     floor = max(need - moment.overhead - moment.guessed for need, moment in moments)
-    state, stepping = (static.optimizer, static.stepping) if workload.knows_optimizer else (0, 0)
-    step = max(floor - costs.loss_bytes, static.gradients + stepping)
-    need = static.weights + static.other + state + step
+    step = max(floor - costs.loss_bytes, static.gradients + static.stepping)
+    need = static.weights + static.other + static.optimizer + step
     if need > (capacity := workload.capacity(static)):
-        shorter = if_shorter(forecast, plan, capacity, Progress())
-        raise too_large(
-            workload, static, capacity, f"it needs {format_size(need)} or more", shorter
-        )
+        ways, _ = ways_within(replace(forecast, static=static), plan, capacity, Progress())
+        raise too_large(workload, static, capacity, f"it needs {format_size(need)} or more", ways)
+
+
+# %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #9a59f9ee
+class _Fitted(NamedTuple):
+    forecast: Forecast
+    plan: Simulation
+    limit: Limit
+    warning: str = ""  # if it falls short
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #39dd677c
 def _fit_budget(
     strategy: "MemoryAware", workload: Workload, forecast: Forecast, budget: int, progress: Progress
-) -> tuple[Simulation, Limit, str]:
-    """The plan for a budget in bytes, its limit, and a warning if it falls short."""
-    limit, warning = strategy.limit(forecast, budget), ""
+) -> _Fitted:
+    """The plan for a budget in bytes. An estimate may choose a plan, but may not refuse one."""
     # The caller may hold a copy of the weights, of which no allocator would tell us.
     blind = not (workload.allocated or workload.loop.includes_loss)
     spare = blind * workload.bytes_here(p for p in workload.parameters if p.requires_grad)
-    if spare and (plan := within_budget(forecast, budget - spare, progress)):  # if it can be had
-        limit = replace(limit, nbytes=forecast.allowance(budget - spare))
-    else:
-        plan, warning = strategy.choose(forecast, budget, progress)
-    if workload.backend.frugal:
-        workload.backend.make_room(forecast.peak(plan))
-    return plan, limit, warning
+    twin = _with_state_on_host(strategy, workload)
+    likely = twin.static_memory() if twin else forecast.static
+    statics = forecast.static, certain_memory(workload), likely, certain_memory(twin or workload)
+    for static, room in dict.fromkeys(itertools.product(statics, [budget - spare, budget])):
+        forecast = replace(forecast, static=static)
+        if plan := within_budget(forecast, room, progress):
+            if workload.backend.frugal:
+                workload.backend.make_room(forecast.peak(plan))
+            limit = replace(strategy.limit(forecast, budget), nbytes=forecast.allowance(room))
+            return _Fitted(forecast, plan, limit)
+    raise refuse_budget(replace(forecast, static=likely), budget, progress)
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #55b0e236
 def _fit_device(
     strategy: "MemoryAware", workload: Workload, forecast: Forecast, progress: Progress
-) -> tuple[Simulation, Limit, str]:
+) -> _Fitted:
     """The same for a ratio or an aim, or for what the device holds if that is less."""
-    limit = strategy.limit(forecast, None)
-    room = _room_on_device(forecast, workload.capacity(forecast.static))
-    plan, warning = None, ""
-    if limit.strict or limit.nbytes <= room:
-        plan, warning = strategy.choose(forecast, None, progress)
-    if plan is None or plan.peak > room:
-        plan, warning = within_room(forecast.costs, room, forecast.exact, progress), ""
+    limit, capacity = strategy.limit(forecast, None), workload.capacity(forecast.static)
+    room, plan, warning = _room_on_device(forecast, capacity), None, ""
+    if limit.strict or limit.nbytes - forecast.gradients_to_come[0] <= room:
+        plan, warning = strategy.choose(forecast, progress)
+    if crowded := plan is None or forecast.step_peak(plan.profile) > room:
+        plan, warning = within_room(forecast, room, progress), ""
+    assert plan is not None
+    if max(forecast.step_peak(plan.profile), forecast.static.stepping) > room:
+        if twin := _with_state_on_host(strategy, workload):
+            roomier = replace(forecast, static=twin.static_memory())
+            if roomier.static.on_host > _WORTH_MOVING * capacity:
+                return _fit_device(strategy, twin, roomier, progress)
         _refuse_if_hopeless(workload, forecast, plan)
-        if not limit.strict:  # a limit in bytes, so that a smaller batch can follow the same plan
-            return plan, Limit("the device", max(room, plan.peak), strict=False, aim=True), ""
-    if limit.aim:
+    if crowded and not limit.strict:  # in bytes, so that a smaller batch can follow the same plan
+        limit = Limit("the device", max(room, plan.peak), strict=False, aim=True)
+    elif limit.aim:
         limit = replace(limit, ratio=plan.peak / int(forecast.costs.plain_profile().max()))
-    return plan, limit, warning
+    return _Fitted(forecast, plan, limit, warning)
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #85d28a39
@@ -174,15 +206,9 @@ def _plan_device(strategy: "MemoryAware", workload: Workload, recording: Recordi
     if not strategy.offload:
         forecast.step.host = None
     if (budget := strategy.bytes_for(forecast, backend)) is None:
-        plan, limit, warning = _fit_device(strategy, workload, forecast, progress)
+        forecast, plan, limit, warning = _fit_device(strategy, workload, forecast, progress)
     else:
-        try:
-            plan, limit, warning = _fit_budget(strategy, workload, forecast, budget, progress)
-        except BudgetError:
-            if (certain := certain_memory(workload)) == forecast.static:
-                raise
-            forecast = replace(forecast, static=certain)  # each step's peak is checked anyway
-            plan, limit, warning = _fit_budget(strategy, workload, forecast, budget, progress)
+        forecast, plan, limit, warning = _fit_budget(strategy, workload, forecast, budget, progress)
     limit.watches_device = strategy.budget_on(backend) is None and workload.allocated > 0
     limit = describe_step(limit, forecast, plan, bytes_of(workload.inputs))
     backend.expect_crowding(forecast.peak(plan) > _CROWDED * workload.capacity(forecast.static))
@@ -239,6 +265,7 @@ def _plan_each_device(
             first.policies[index] = other.policies.get(index, RECOMPUTE_EACH_USE)
         first.substitutes |= other.substitutes
         first.cuts |= other.cuts
+        first.offloads_state |= other.offloads_state
         first.idle, first.replan, first.warning = False, None, first.warning or other.warning
         first.elsewhere[str(backend.device)] = cast(Prediction, other.prediction)
     return first
@@ -272,7 +299,8 @@ class MemoryAware(Strategy):
     that share of plain training's. With neither, the budget is 85% of what is free. A ratio,
     `"min"` and `"low"` go lower still if the device needs that.
     `exact=False` lets logits, feed-forward layers and convolutions run in chunks that round
-    differently, if the limit needs that. `offload=False` keeps checkpoints off the host.
+    differently, if the limit needs that. `offload=False` keeps checkpoints and the optimizer's
+    state off the host.
     """
 
     budget: int | Share | str | None = None
@@ -332,15 +360,12 @@ class MemoryAware(Strategy):
             backend.expect_crowding(None)
         if not (self.ratio or isinstance(self.budget, str)):
             workload.backend.make_room(self.budget_on(workload.backend) or math.inf)
+            before = workload.backend.allocated()
+            workload.backend.load_libraries()  # or the plan wouldn't count those
+            workload.allocated += workload.backend.allocated() - before
 
-    def choose(
-        self, forecast: Forecast, budget: int | None, progress: Progress
-    ) -> tuple[Simulation, str]:
-        """The fastest plan within `budget` or our ratio, and a warning if it falls short."""
-        if budget is not None:
-            if plan := within_budget(forecast, budget, progress):
-                return plan, ""
-            raise refuse_budget(forecast, budget, progress)
+    def choose(self, forecast: Forecast, progress: Progress) -> tuple[Simulation, str]:
+        """The fastest plan for our ratio or our aim, and a warning if it falls short."""
         if self.ratio is None:
             return AIMS[self.budget](forecast.costs, self.exact, progress), ""
         plan, least = within_ratio(forecast, self.ratio, progress)
@@ -361,25 +386,20 @@ class MemoryAware(Strategy):
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #fccb279e
 def _why_not_half(forecast: Forecast, plan: Simulation, least: float) -> str:
-    static, plain = forecast.static, int(plan.costs.plain_profile().max())
-    fixed = f"weights, gradients, optimizer state and the batch take {format_size(static.resident)}"
+    static = forecast.static
+    peaks = describe_peaks(forecast.peak(plan), forecast.plain_peak, static)
     if least < _WORTHWHILE:
         return (
-            f"Half of a step's memory is out of reach for this model: a step takes "
-            f"{format_size(plan.peak)} where a plain one takes {format_size(plain)}, and {fixed} "
-            "on top. If that is too much, lower the batch size. If it will do, pass "
-            f"ratio={least:g}."
+            f"Half of a step's memory is out of reach for this model: {peaks} If that is too much, "
+            f"lower the batch size. If it will do, pass ratio={least:g}."
         )
     block = plan.costs.moments[int(plan.profile.argmax())].block or "the loss"
-    fix = (
-        "Freeze layers, or use an optimizer with less state"
-        if static.resident > plain
-        else "Lower the batch size, or the size of each sample"
-    )
+    fix = "Lower the batch size, or the size of each sample"
+    if 2 * static.resident > forecast.plain_peak:
+        fix = "Freeze layers, or use an optimizer with less state"
     return (
-        f"There is nothing to save in this model, so half is out of reach: {fixed}, and a step's "
-        f"{format_size(plain)} are needed all at once, in {block!r}. {fix}, and remove "
-        "the checkpointing."
+        f"There is nothing to save in this model, so half is out of reach: {peaks} The rest is "
+        f"needed all at once, in {block!r}. {fix}, and remove the checkpointing."
     )
 
 
@@ -399,9 +419,7 @@ class BestEffort(MemoryAware):
     def limit(self, forecast: Forecast, budget: int | None) -> Limit:
         return replace(super().limit(forecast, budget), name="half the memory", strict=False)
 
-    def choose(
-        self, forecast: Forecast, budget: int | None, progress: Progress
-    ) -> tuple[Simulation, str]:
+    def choose(self, forecast: Forecast, progress: Progress) -> tuple[Simulation, str]:
         plan, least = within_ratio(forecast, 0.5, progress)
         half, lean = forecast.for_ratio(0.5)[1], plan
         if least is not None:

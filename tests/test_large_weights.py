@@ -1,0 +1,369 @@
+"""Steps whose weights and optimizer are what is too large. A stand-in that computes serves them."""
+
+import copy
+import functools
+import gc
+import random
+import re
+
+import lightning
+import pytest
+import torch
+import torch.nn.functional as F
+import transformers
+from fastai.callback.fp16 import MixedPrecision
+from fastai.callback.training import GradientClip
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
+from fastai.optimizer import Adam, Lamb, OptimWrapper, ranger
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from fastai_ckpt import BudgetError, CheckpointError, CheckpointManager, CheckpointModule
+from fastai_ckpt import GradientCheckpointCallback as ForFastai
+from fastai_ckpt.backends import accelerator
+from fastai_ckpt.integrations.fastai.optimizers import state_of
+from fastai_ckpt.integrations.lightning import GradientCheckpointCallback as ForLightning
+from fastai_ckpt.integrations.transformers import GradientCheckpointCallback as ForTrainer
+from fastai_ckpt.optimizers import offload
+from tests.helpers import assert_identical, cases, loss_of, nbytes, seed, train
+from tests.learners import quiet
+from tests.test_cuda import only_free
+from tests.test_devices import Block, deep
+
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.real_gpu,
+    pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning"),
+]
+
+
+def wide():
+    return deep(depth=12, width=128)
+
+
+def tight(model):
+    """A budget with room for the weights and their gradients, and for one more copy."""
+    torch.ones(2, 2, device="cuda").matmul(torch.ones(2, 2, device="cuda"))  # cuBLAS's workspace
+    gc.collect()
+    return int(1.12 * (torch.cuda.memory_allocated() + 2 * nbytes(model.parameters())))
+
+
+def on_host(tensors):
+    large = [tensor for tensor in tensors if tensor.dim()]
+    return bool(large) and all(tensor.is_cpu for tensor in large)
+
+
+def result(model, optimizer):
+    return [tensor.detach().cpu() for tensor in (*model.parameters(), *state_of(optimizer))]
+
+
+def batch():
+    return torch.randn(8, 8).cuda()
+
+
+def own_loop(make_optimizer, limited, steps=4, **options):
+    """A loop with a scheduler, clipping, a gradient scaler and hooks on the optimizer."""
+    optimizer, heard = make_optimizer((model := wide()).parameters()), []
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
+    optimizer.register_step_post_hook(lambda *_: heard.append(model[0].weight.grad.cpu()))
+    scaler = torch.amp.GradScaler(init_scale=4.0)
+    run = (
+        CheckpointModule(model, tight(model), optimizer=optimizer, **options) if limited else model
+    )
+    for _ in range(steps):
+        scaler.scale(loss_of(run(batch()))).backward()
+        scaler.unscale_(optimizer)
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+        schedule.step()
+        optimizer.zero_grad()
+    assert len(heard) == steps and on_host(state_of(optimizer)) == limited
+    return result(model, optimizer) + heard
+
+
+OPTIMIZERS = {
+    "fused AdamW": functools.partial(torch.optim.AdamW, fused=True),
+    "Adam": functools.partial(torch.optim.Adam, amsgrad=True),
+    "NAdam": torch.optim.NAdam,
+    "RMSprop": functools.partial(torch.optim.RMSprop, momentum=0.9, centered=True),
+    "Adadelta": torch.optim.Adadelta,
+}
+
+
+@pytest.mark.filterwarnings("error:.*lr_scheduler")
+@pytest.mark.parametrize("name", cases(OPTIMIZERS, swept=["NAdam", "RMSprop", "Adadelta"]))
+def test_a_loop_of_ones_own_is_identical_with_its_state_on_the_host(name):
+    assert_identical(own_loop(OPTIMIZERS[name], True), own_loop(OPTIMIZERS[name], False))
+
+
+def test_offload_false_forbids_it_and_the_refusal_ranks_the_ways_out():
+    with pytest.raises(BudgetError) as refusal:
+        own_loop(OPTIMIZERS["fused AdamW"], True, offload=False)
+    ways = re.findall(r"^\d\. (.*)", str(refusal.value), re.MULTILINE)
+    assert re.match(r"Use an 8-bit optimizer.* frees [\d.]+ MB\.", ways[0])
+    assert re.match(r"Train at most \d+% as many weights", ways[1]) and "budget" in ways[-1]
+
+
+def test_state_that_fits_stays_on_the_device():
+    optimizer = torch.optim.Adam((model := wide()).parameters())
+    loss_of(CheckpointModule(model, "low", optimizer=optimizer)(batch())).backward()
+    optimizer.step()
+    assert all(tensor.is_cuda for tensor in state_of(optimizer) if tensor.dim())
+
+
+@pytest.mark.parametrize("where", ["_fetch", "_send"])
+def test_ctrl_c_in_the_middle_of_a_step_loses_no_state(where, monkeypatch):
+    def interrupted(*args):
+        if next(calls) == 5:
+            raise KeyboardInterrupt
+        return original(*args)
+
+    optimizer = torch.optim.Adam((model := wide()).parameters())
+    with CheckpointManager(model, tight(model), optimizer=optimizer):
+        loss_of(model(batch())).backward()
+    optimizer.step()
+    plain = torch.optim.Adam((twin := copy.deepcopy(model)).parameters())
+    plain.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    calls, original = iter(range(999)), getattr(offload, where)
+    monkeypatch.setattr(offload, where, interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        optimizer.step()
+    for ours, theirs in zip(model.parameters(), twin.parameters(), strict=True):
+        assert ours.grad is not None
+        theirs.grad = ours.grad if optimizer.state[ours]["step"] == 2 else None
+    plain.step()  # the weights that were stepped before the interruption
+    assert 0 < sum(weight.grad is None for weight in twin.parameters()) < len(plain.state)
+    assert_identical(result(model, optimizer), result(twin, plain))
+    optimizer.step()
+    assert on_host(state_of(optimizer))
+
+
+def learner(limited, opt_func=Adam, *cbs):
+    random.seed(0)
+    model, data = wide(), [(x, x.repeat(16)) for x in torch.randn(24, 8)]
+    dls = DataLoaders.from_dsets(data, data[:8], bs=8, num_workers=0, device="cuda")
+    more = nbytes(model.parameters()) * (opt_func is ranger)  # Lookahead's slow weights
+    ours = [ForFastai(budget=tight(model) + more)] * limited
+    return quiet(Learner(dls, model, F.mse_loss, opt_func=opt_func, cbs=[*cbs, *ours]))
+
+
+FASTAI = {
+    "Adam": Adam,
+    "Lamb": Lamb,
+    "ranger": ranger,
+    "torch": functools.partial(OptimWrapper, opt=torch.optim.AdamW),
+}
+
+
+@pytest.mark.parametrize("name", cases(FASTAI, swept=["Lamb"]))
+def test_a_learner_saves_loads_and_goes_on_without_the_callback(name):
+    def outcome(limited):
+        learn = learner(limited, FASTAI[name], MixedPrecision(init_scale=4.0), GradientClip())
+        learn.fit(1)
+        learn.save("half-way")
+        learn.fit(1)
+        assert on_host(state_of(getattr(learn.opt, "opt", learn.opt))) == limited
+        learn.load("half-way").remove_cb(ForFastai).fit(1)
+        return result(learn.model, learn.opt)
+
+    assert_identical(outcome(True), outcome(False))
+
+
+def test_the_bare_callback_uses_the_host_when_the_device_is_too_small():
+    model = deep(depth=12, width=512)
+    data = [(x, x.repeat(64)) for x in torch.randn(16, 8)]
+    dls = DataLoaders.from_dsets(data, [], bs=8, num_workers=0, device="cuda")
+    learn = quiet(Learner(dls, model, F.mse_loss, cbs=ForFastai()))
+    tight(model)
+    with only_free(int(2.6 * nbytes(model.parameters()))):
+        learn.fit(1)
+    callback = learn.gradient_checkpoint
+    assert on_host(state_of(learn.opt)) and "wait on the host" in callback.plan.summary
+
+
+@pytest.fixture
+def highest(monkeypatch):
+    """The allocator's peak since this was last called, though we reset it."""
+    seen, reset = [0], torch.accelerator.reset_peak_memory_stats
+
+    def noting(device=None):
+        seen.append(torch.cuda.max_memory_allocated())
+        reset(device)
+
+    def read():
+        noting()
+        peak, seen[:] = max(seen), [0]
+        return peak
+
+    monkeypatch.setattr(accelerator.torch.accelerator, "reset_peak_memory_stats", noting)
+    return read
+
+
+class ForTransformers(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body = wide()
+
+    def forward(self, x):
+        return {"loss": loss_of(self.body(x))}
+
+
+def fit_trainer(model, callback, resume):
+    arguments = transformers.TrainingArguments(
+        "run", max_steps=3, save_steps=2, disable_tqdm=True, dataloader_pin_memory=False
+    )
+    arguments._n_gpu = 1
+    data = [{"x": x} for x in torch.randn(24, 8)]
+    trainer = transformers.Trainer(model, arguments, train_dataset=data, callbacks=callback)
+    trainer.train("run/checkpoint-2" if resume else None)
+    return "run/checkpoint-2/optimizer.pt"
+
+
+class ForLightningTrainer(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.body = wide()
+
+    def training_step(self, x):
+        return loss_of(self.body(x))
+
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+
+
+def fit_lightning(model, callback, resume):
+    silent = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    saving = lightning.pytorch.callbacks.ModelCheckpoint(".", "last", enable_version_counter=False)
+    trainer = lightning.Trainer(
+        max_epochs=1 + resume,
+        devices=1,
+        callbacks=[*callback, saving],
+        gradient_clip_val=0.1,
+        **silent,
+    )
+    loader = torch.utils.data.DataLoader(torch.randn(16, 8), batch_size=8)
+    trainer.fit(model, loader, ckpt_path="last.ckpt" if resume else None)
+    return "last.ckpt"
+
+
+@pytest.mark.parametrize(
+    ("kind", "fit", "callback"),
+    [
+        (ForTransformers, fit_trainer, ForTrainer),
+        (ForLightningTrainer, fit_lightning, ForLightning),
+    ],
+    ids=["Trainer", "Lightning"],
+)
+def test_a_trainer_resumes_within_the_budget_from_a_file_with_nothing_of_ours(
+    kind, fit, callback, highest
+):
+    def outcome(limited):
+        for resume in (False, True):
+            budget, _ = tight(model := kind()), highest()
+            with open(fit(model, [callback(budget)] * limited, resume), "rb") as file:
+                assert b"fastai_ckpt" not in file.read()
+            assert (highest() <= budget) == limited
+            weights, model = [weight.detach().cpu() for weight in model.parameters()], None
+        return weights
+
+    assert_identical(outcome(True), outcome(False))
+
+
+# Weights that move
+
+
+class Adapted(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.base, self.adapter = Block(256, 0.0).requires_grad_(False), nn.Linear(256, 1)
+
+    def forward(self, x):
+        return self.base(x) + self.adapter(x)
+
+
+def moving(there, back, returns, first_stay=False):
+    """Blocks whose frozen weights go `there` to run, and then `back`."""
+    seed()
+    model = nn.Sequential(nn.Linear(8, 256), *[Adapted() for _ in range(10)]).cuda()
+
+    def hook(change, block, *_):
+        for weight in block.base.parameters():
+            weight.data = change(weight.data)
+
+    for block in model[1:]:
+        if not first_stay:
+            hook(back, block)
+        block.register_forward_pre_hook(functools.partial(hook, there))
+        block.register_forward_hook(functools.partial(hook, back))
+        if returns:
+            block.register_full_backward_pre_hook(functools.partial(hook, there))
+            block.register_full_backward_hook(functools.partial(hook, back))
+    return model
+
+
+def step(model):
+    return loss_of(model(torch.randn(128, 8).cuda()))
+
+
+def peak_of(model):
+    for _ in range(4):
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        step(model).backward()
+    return torch.cuda.max_memory_allocated() - before
+
+
+MOVES = {
+    "to the host": (torch.Tensor.cuda, torch.Tensor.cpu),
+    "to half precision": (torch.Tensor.float, torch.Tensor.bfloat16),
+}
+
+
+@pytest.mark.parametrize("returns", [True, False], ids=["hooks bring them back", "nothing does"])
+@pytest.mark.parametrize("move", MOVES)
+def test_weights_that_move_are_not_held(move, returns):
+    ours = CheckpointModule(moving(*MOVES[move], returns), "low")
+    assert_identical(train(ours, step, 4), train(moving(*MOVES[move], returns), step, 4))
+    by_hand = moving(*MOVES[move], returns=True)
+    for block in by_hand[1:]:
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    assert peak_of(ours) <= 1.25 * peak_of(by_hand)
+
+
+def test_a_move_that_loses_bits_is_held_as_in_plain_training():
+    make = functools.partial(moving, *MOVES["to half precision"], returns=False, first_stay=True)
+    assert_identical(train(CheckpointModule(make(), "low"), step), train(make(), step))
+
+
+def test_a_weight_that_comes_back_different_is_refused():
+    loss = step(model := CheckpointModule(moving(*MOVES["to the host"], returns=False), "low"))
+    model[3].base.up.weight.data.numpy()[:] += 1
+    with pytest.raises(CheckpointError, match="came out differently"):
+        loss.backward()
+
+
+def test_a_switch_whose_checkpoints_hooks_offload_needs_no_more_with_the_callback(highest):
+    class Offloading(transformers.Trainer):
+        def training_step(self, *args, **options):
+            with torch.autograd.graph.save_on_cpu():
+                return super().training_step(*args, **options)
+
+    def peak(*callbacks):
+        seed()
+        sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 12}
+        config = transformers.LlamaConfig(vocab_size=50, num_attention_heads=2, **sizes)
+        (model := transformers.LlamaForCausalLM(config)).activation_checkpointing_enable()
+        arguments = transformers.TrainingArguments(
+            "run", max_steps=2, save_strategy="no", disable_tqdm=True, dataloader_pin_memory=False
+        )
+        arguments._n_gpu = 1
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(50, (16, 128))]
+        gc.collect()
+        before, _ = torch.cuda.memory_allocated(), highest()
+        Offloading(model, arguments, train_dataset=data, callbacks=list(callbacks)).train()
+        return highest() - before
+
+    peak()  # which leaves cuBLAS's workspaces
+    assert peak(ForTrainer()) <= 1.03 * peak()
