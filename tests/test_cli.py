@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from transformers import LlamaConfig, ViTConfig
 
 import fastai_ckpt
 from fastai_ckpt.cli import check, compare
@@ -166,10 +167,18 @@ def test_digits_need_no_download():
         ("check --device abacus", "such as 'cpu' or 'cuda:1'"),
         ("plan resnet18 --device cuda:99", "Can't use the device 'cuda:99'"),
         ("plan inception_v3 --size 32 --bs 2", "--size"),
+        ("plan gpt3", "For a language model, pass --length"),
+        ("plan ./empty --card 8GB", "'./empty' has no config.json"),
+        ("plan nobody/nothing --card 8GB", "no model on the Hub, named 'nobody/nothing'"),
+        ("plan llama", "give your card's size"),
+        ("plan llama --card 8GB --precision int3", "not one of bf16"),
+        ("plan llama --length 1,5", "whole number of 1 or more, not '1,5'"),
+        ("plan vit --card 8GB", "vit model is not a causal language model"),
     ],
 )
 def test_bad_input_gets_a_message(arguments, message, capsys):
     fill("data"), fill("broken"), Path("empty").mkdir()
+    LlamaConfig().save_pretrained("llama"), ViTConfig().save_pretrained("vit")
     Path("broken/tea/cut.jpg").write_bytes(Path("data/tea/a.JPG").read_bytes()[:700])
     try:
         status = main(arguments.split())
@@ -182,3 +191,14 @@ def test_bad_input_gets_a_message(arguments, message, capsys):
 def test_plan_answers_for_a_batch_that_this_machine_could_not_run(arch, capsys):
     assert main(["plan", arch, "--size", "160", "--bs", "1000000", "--budget", "8GB"]) == 0
     assert "A batch of 1000000 does not fit 8 GB" in capsys.readouterr().out
+
+
+def test_plan_answers_for_a_language_model_from_its_config(capsys):
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 2}
+    LlamaConfig(vocab_size=128256, **sizes).save_pretrained("a model")
+    arguments = ["--length", "4,096", "--lora-rank", "8", "--precision", "BF16", "--card", "16 GB"]
+    assert main(["plan", " a model", *arguments]) == 0
+    rows = {row[:4]: row.split()[-2:] for row in capsys.readouterr().out.splitlines()}
+    plain, ours = (int(each.replace(",", "")) for each in rows["long"])
+    assert rows["fits"] == ["no", "yes"] and 5 * plain < ours
+    assert rows["larg"] == ["none", str(ours // 4096)]

@@ -35,6 +35,7 @@ from fastai_ckpt import (
 from fastai_ckpt.backends.cuda import CudaBackend
 from fastai_ckpt.backends.registry import backend_named
 from fastai_ckpt.cli.main import main
+from fastai_ckpt.cli.plan_language import LanguageModel
 from fastai_ckpt.graph import checksums
 from fastai_ckpt.integrations import transformers as for_transformers
 from fastai_ckpt.integrations.fastai.optimizers import state_of
@@ -586,3 +587,27 @@ def test_weights_that_leave_for_the_host_are_not_held_inside_the_models_own_chec
     one_block = 2 * 4 * 1024**2
     plain = held_after_the_forward_pass(lambda model: model)
     assert held_after_the_forward_pass(CheckpointModule) < plain + 1.5 * one_block
+
+
+@pytest.mark.parametrize("precision", ["bf16", "mixed"])
+def test_a_language_models_predicted_needs_are_near_the_allocators(precision, monkeypatch):
+    def peak(strategy):
+        before = torch.cuda.memory_allocated()
+        with torch.device("cuda"):
+            model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).train()
+        run = CheckpointModule(model, strategy) if strategy else model
+        tokens = torch.zeros(2, 4096, dtype=torch.long, device="cuda")
+        for _ in range(2):
+            model.zero_grad()
+            torch.cuda.reset_peak_memory_stats()
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = run(input_ids=tokens, labels=tokens, use_cache=False).loss
+            loss.backward()
+        return torch.cuda.max_memory_allocated() - before
+
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "num_hidden_layers": 6}
+    config = transformers.LlamaConfig(vocab_size=8000, num_attention_heads=4, **sizes)
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    predicted = LanguageModel(copy.deepcopy(config), precision, optimizer="sgd")
+    assert predicted.peak(2, 4096, ours=False) == pytest.approx(peak(None), rel=0.1)

@@ -468,3 +468,30 @@ def test_a_loss_that_runs_the_models_body_from_a_backward_hook_is_checkpointed()
         peak, ours = peak_and_weights(GradientCheckpointCallback("low"), kind=CachesItsGradient)
     assert_identical(ours, weights)
     assert peak < 0.6 * plain
+
+
+def test_the_growing_history_of_lbfgs_is_within_the_budget():
+    class Searching(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            seed()
+            self.net = mlp(depth=8, width=128)
+
+        def training_step(self, batch):
+            return F.mse_loss(self.net(batch), batch)
+
+        def configure_optimizers(self):
+            return torch.optim.LBFGS(self.parameters(), lr=0.1, max_iter=4, history_size=5)
+
+    def outcome(*callbacks):
+        silent = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+        fitter = lightning.Trainer(
+            accelerator="cpu", max_epochs=1, callbacks=list(callbacks), **silent
+        )
+        module, batches = Searching(), torch.utils.data.DataLoader(torch.randn(3000, 128), 1500)
+        return peak_bytes(lambda: fitter.fit(module, batches)), list(module.parameters())
+
+    plain, weights = outcome()
+    peak, ours = outcome(for_lightning.GradientCheckpointCallback(budget := int(0.85 * plain)))
+    assert_identical(ours, weights)
+    assert peak <= budget

@@ -13,6 +13,7 @@ __all__ = [
     "children_of",
     "compiled_call",
     "compiler_budget",
+    "fake_tensors",
     "first_after_step",
     "forget_compiled",
     "gathered_sizes",
@@ -33,7 +34,7 @@ import contextlib
 import datetime
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -263,3 +264,19 @@ def first_after_step(optimizer: torch.optim.Optimizer, hook: Callable[..., None]
     """Call `hook` after each step, ahead of the hooks that are there already."""
     handle = optimizer.register_step_post_hook(hook)
     optimizer._optimizer_step_post_hooks.move_to_end(handle.id, last=False)  # type: ignore[attr-defined]
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #937b0afe
+@contextlib.contextmanager
+def fake_tensors(model: nn.Module) -> Iterator[None]:
+    """A context in which tensors have no memory. `model`, on the meta device, gets such ones."""
+    with look_up("_subclasses.FakeTensorMode")(allow_non_fake_inputs=True):
+        fakes: dict[Tensor, Any] = {}  # a tied weight stays tied
+        for module in model.modules():
+            for table in (module._parameters, module._buffers):
+                for name, real in [(name, t) for name, t in table.items() if t is not None]:
+                    fake = torch.empty(real.shape, dtype=real.dtype)
+                    if isinstance(real, nn.Parameter):
+                        fake = nn.Parameter(fake, real.requires_grad)
+                    table[name] = fakes.setdefault(real, fake)
+        yield

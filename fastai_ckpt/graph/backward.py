@@ -75,7 +75,7 @@ pending: "weakref.WeakValueDictionary[int, Backward]" = weakref.WeakValueDiction
 # For each kind of optimizer, a function that makes its steps call `note_step`.
 step_watchers: dict[str, Callable[[], object]] = {}
 hooks_write = threading.Event()  # some backward pass has written to what a recipe reads
-optimizers: "weakref.WeakSet[torch.optim.Optimizer]" = weakref.WeakSet()  # that have stepped
+optimizers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # that have stepped
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #3aece689

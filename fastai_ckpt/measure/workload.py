@@ -195,7 +195,7 @@ class Workload:
         return self.bytes_here(self.state())
 
     def has_stepped(self) -> bool:
-        """Whether any of PyTorch's optimizers has stepped these weights."""
+        """Whether any optimizer that we know of has stepped these weights."""
         ours = set(map(id, self.parameters))
         groups = [group["params"] for each in list(optimizers) for group in each.param_groups]
         return any(id(weight) in ours for group in groups for weight in group)

@@ -35,6 +35,7 @@ from .step import is_first_rank
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #af50a840
 Warn = Callable[[str], None]
 
+_MOST_ACCUMULATED = 16  # passes for which we wait for an optimizer's step
 _COSTLY = 0.09  # of a step's peak, which includes it: a tenth more than without
 
 
@@ -141,6 +142,12 @@ def _if_whole(action: Callable[[], None], workload: Workload, recording: Recordi
         recording.backward.on_success.append(check)
 
 
+# %% ../../nbs/source/13_runtime/03_scheduler.ipynb #bd9beb30
+def _knows_state(workload: Workload, entry: Entry) -> bool:
+    """Whether the optimizer's state can be counted. A loop may update its weights by hand."""
+    return workload.knows_optimizer or entry.uses > _MOST_ACCUMULATED or workload.has_stepped()
+
+
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #fefbc64c
 def _summarize(said: set[int], plan: Plan) -> None:
     if plan.summary and plan.footprint.trained not in said and is_first_rank():
@@ -187,11 +194,7 @@ class Scheduler:
         if entry.plan is None and on_path:
             entry.plan = _describe(self.strategy, workload, recording, entry.schedule)
             entry.counted = False
-        if (
-            entry.plan
-            and not entry.counted
-            and (workload.knows_optimizer or workload.has_stepped())
-        ):
+        if entry.plan and not entry.counted and _knows_state(workload, entry):
             entry.counted, held = True, workload.state_bytes()
             state = entry.plan.footprint.optimizer if workload.knows_optimizer else held
             report = partial(self._report, entry, workload.backend, state, held, workload.summary)

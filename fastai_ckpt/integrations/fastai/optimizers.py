@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ...backends.registry import backend_of
 from ...compat.patches import wrap_method
-from ...graph.backward import note_step, pending, step_watchers
+from ...graph.backward import note_step, optimizers, pending, step_watchers
 from ...measure.optimizers import measure_optimizer, torch_state, torch_twin
 from ...module import on_first_use
 from ...optimizers.offload import StateOffload, offloads_of
@@ -89,6 +89,7 @@ def announce_steps(lasting: bool = False) -> None:
 
     @functools.wraps(step)
     def announced(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        optimizers.add(self)
         note_step(weight for group in self.param_lists for weight in group)
         if not (lasting or pending) and getattr(Optimizer.step, "__wrapped__", None) is step:
             Optimizer.step = step
