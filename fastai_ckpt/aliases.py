@@ -22,15 +22,12 @@ MOVED: dict[str, dict[str, str]] = {
     "callback": {"GradientCheckpointCallback": "GradientCheckpointCallback"},
     "checkpointer": {"Checkpointer": "runtime.checkpointer.Checkpointer"},
     "checkpointer.core": {"Checkpointer": "runtime.checkpointer.Checkpointer"},
-    "checkpointer.holdings": {
-        name: f"runtime.holdings.{name}" for name in ("CheckpointStats", "Holdings")
-    },
+    "checkpointer.holdings": {name: f"manager.{name}" for name in ("CheckpointStats", "Holdings")},
     "checkpointer.support": {"refuse_data_parallel": "runtime.step.refuse_data_parallel"},
     "compat.shadows": {"Shadow": "compat.patches.Patch"},
     "finder": {"MemoryReport": "MemoryReport"},
     "history": {"History": "report.history.History"},
     "integrations.fastai.architectures": {"layer_config": "layer_config"},
-    "manager": {"CheckpointStats": "runtime.holdings.CheckpointStats"},
     "meter": {"Ledger": "backends.instruments.Ledger"},
     "planning.blocks": {"Block": "blocks.structure.Block"},
     "planning.footprint": {"Footprint": "planning.cost_model.StaticMemory"},

@@ -33,8 +33,8 @@ OBSERVED_MARGIN = 1.02  # on what one step was seen to need: the next may differ
 OF_FREE_MEMORY = 0.85  # what we take of a device when nobody has named a budget
 OF_HOST = 0.5  # of the host's free memory: the most that is pinned, or that checkpoints take
 HOST_PART = 2**22  # bytes: a checkpoint takes the host's memory in parts of this size
-HEADROOM = 0.03  # left free beyond the need, so that the guard acts less often
+HEADROOM = 0.03  # left free beyond the need, so that the evictor acts less often
 
 # Times the least that a pass can do with
-WORKING_ROOM = 1.25  # with less, the guard would replay without end
+WORKING_ROOM = 1.25  # with less, the evictor would replay without end
 TIGHT = 1.4  # with less, a pass needs a plan of its own, not estimates

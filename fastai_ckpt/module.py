@@ -6,8 +6,10 @@
 __all__ = [
     "CheckpointModule",
     "CheckpointedForward",
+    "StepLog",
     "checkpoint_in_place",
     "checkpointers_in",
+    "meters_for",
     "on_first_use",
     "without_checkpointing",
 ]
@@ -18,31 +20,116 @@ import inspect
 import numbers
 import types
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from fastai_ckpt.compat.modules import (
+    all_modules,
+    any_compiled,
+    buffers_of,
+    children_of,
+    is_tracing,
+    parameters_of,
+)
 from fastai_ckpt.runtime.checkpointer import (
     REPLICATE,
     Checkpointer,
     RunReplica,
     replicate,
+    replicating,
     runner_of_replicas,
 )
 
+from .backends.base import Backend
+from .backends.instruments import Meter, Residents
+from .backends.registry import backend_for, backends_of
 from .blocks.structure import Structure
-from .compat.modules import all_modules, children_of
+from .compat.autograd import after_backward, next_sequence_nr
 from .compat.patches import Patch
+from .compat.private import check_torch
+from .compat.tensors import held_tensors
 from .errors import positive_int
+from .graph.evictor import waiting_for
+from .measure.workload import optimizer_state
+from .report.history import History
 from .report.plan import Plan
-from .runtime.metering import StepLog
+from .runtime.forward_pass import roots_of
 from .runtime.step import refuse_data_parallel, this_thread
 from .strategies.base import Strategy
 from .strategies.by_block import WholeSegments, natural_segments
 from .strategies.memory_aware import Choice, strategy_from
+
+
+# %% ../nbs/source/14_module.ipynb #b2797018
+def meters_for(
+    model: nn.Module, others: Residents, measuring: bool, resets: bool = True
+) -> dict[Backend, Meter]:
+    """A meter for each device that `model` is on, or is copied to. Each counts `others` too."""
+
+    def residents() -> list[Tensor]:
+        modules = all_modules(model)
+        return parameters_of(modules) + buffers_of(modules) + others()
+
+    modules = all_modules(model)
+    backends, compiled = backends_of(parameters_of(modules)), any_compiled(modules)
+    for parallel in replicating(modules):
+        kind = parallel.src_device_obj.type
+        backends += [backend_for(torch.device(kind, index)) for index in parallel.device_ids]
+    return {b: b.meter(residents, compiled, resets) if measuring else Meter() for b in backends}
+
+
+# %% ../nbs/source/14_module.ipynb #f99ed76e
+class StepLog:
+    """The history of a model in a loop that we don't see."""
+
+    def __init__(self, measuring: bool = True, history: History | None = None) -> None:
+        self.history, self._measuring = history or History(), measuring
+        self._meters: dict[Backend, Meter] = {}
+        self._step, self._count = ExitStack(), len(self.history.rows)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StepLog, (self._measuring, self.history)
+
+    def run(
+        self, checkpointer: Checkpointer, model: nn.Module, /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Have `checkpointer` run `model`, and log the step that this begins."""
+        if is_tracing() or this_thread.governors or this_thread.running:
+            return checkpointer.run(model, model, *args, **kwargs)
+        inputs, first_node = held_tensors([args, kwargs]), next_sequence_nr()
+        if not (model.training and torch.is_grad_enabled()) or any(t.grad_fn for t in inputs):
+            return checkpointer.run(model, model, *args, **kwargs)
+        try:
+            self._begin(checkpointer, model, inputs)
+            roots = roots_of(outputs := checkpointer.run(model, model, *args, **kwargs))
+        except BaseException:
+            self._step.close()
+            raise
+        for meter in self._meters.values():
+            meter.before_backward(roots, first_node)
+        end = self._step.close
+        for node in {root.grad_fn for root in roots if root.grad_fn is not None}:
+            node.register_prehook(lambda _: after_backward(end))
+        return outputs
+
+    def _begin(self, checkpointer: Checkpointer, model: nn.Module, inputs: list[Tensor]) -> None:
+        if waiting_for(checkpointer.scheduler) and self._meters:
+            for meter in self._meters.values():
+                meter.resume()
+            return
+        check_torch()
+        self._step.close()
+        weights = parameters_of(all_modules(model))
+        if backends_of(weights)[0] not in self._meters:  # the model may have moved
+            state = functools.partial(optimizer_state, weights)
+            self._meters = meters_for(model, state, self._measuring, resets=False)
+        place, self._count = (0, self._count), self._count + 1
+        self._step.enter_context(self.history.batch(self._meters, inputs, place, 0, True))
+
 
 # %% ../nbs/source/14_module.ipynb #ae736d3c
 # Integrations add functions here. Each is called once, when a model first checkpoints itself.
@@ -67,9 +154,7 @@ def _unnest_report(wrapper: nn.Module, report: tuple[list[str], list[str]]) -> N
     prefix = vars(wrapper).pop("_loading_at")
     nested = f"{prefix}module."
     for keys in report:
-        keys[:] = [
-            prefix + key.removeprefix(nested) if key.startswith(nested) else key for key in keys
-        ]
+        keys[:] = [prefix + k.removeprefix(nested) if k.startswith(nested) else k for k in keys]
 
 
 # %% ../nbs/source/14_module.ipynb #fae69069

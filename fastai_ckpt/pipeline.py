@@ -81,19 +81,14 @@ class GradientCheckpointWrapper(CheckpointModule):
         gradients: list[Tensor | None] = [None] * len(given)
         anchor = torch.empty(0, requires_grad=True)
         started = [
-            _Inlet.apply(anchor, item.detach(), gradients, position)
-            if _differentiable(item)
-            else item
-            for position, item in enumerate(given)
+            _Inlet.apply(anchor, item.detach(), gradients, at) if _differentiable(item) else item
+            for at, item in enumerate(given)
         ]
         result = self(*tree_unflatten(started, input_tree))
-        outputs, tree = tree_flatten(
-            tuple(result) if isinstance(result, tuple | list) else (result,)
-        )
+        results = tuple(result) if isinstance(result, tuple | list) else (result,)
+        outputs, tree = tree_flatten(results)
         if torch.is_grad_enabled():
-            live = [
-                item if _differentiable(item) and item.requires_grad else None for item in outputs
-            ]
+            live = [t if _differentiable(t) and t.requires_grad else None for t in outputs]
             edges = [None if item is None else get_gradient_edge(item) for item in live]
             shapes = [None if item is None else item.shape for item in live]
             self._in_flight.append(_InFlight(edges, shapes, gradients, input_tree))

@@ -342,7 +342,7 @@ def test_the_plot_of_a_fit_has_plain_trainings_line():
     assert line.get_ydata()[0] == callback.plan.plain_peak_bytes > callback.plan.peak_bytes
 
 
-def test_the_guard_stops_replaying_for_an_aim_that_it_cannot_keep():
+def test_the_evictor_stops_replaying_for_an_aim_that_it_cannot_keep():
     def forward(self, x, depth):
         for block in self.net[:depth]:
             x = block(x)

@@ -55,8 +55,8 @@ def all_in_chunks():
         return limits.Simulation(limits.in_chunks(costs, exact, progress, thorough=True))
 
     def use_all(plan):
-        backward = plan.costs.moments[plan.costs.turn :]
-        chosen.update({m.node: m.split.substitute for m in backward if m.split})
+        backward = plan.costs.time_steps[plan.costs.forward_end :]
+        chosen.update({m.node: m.chunked.substitute for m in backward if m.chunked})
         return chosen
 
     chosen = {}
@@ -69,7 +69,7 @@ def all_in_chunks():
         ):
             patch.setattr(module, name, 0)
         patch.setitem(memory_aware.AIMS, "min", cut_all)
-        patch.setattr(memory_aware, "substitutes_for", use_all)
+        patch.setattr(memory_aware, "backward_chunks_for", use_all)
         yield chosen
 
 
@@ -150,7 +150,7 @@ def test_in_half_precision_a_trial_proves_nothing(dtype, monkeypatch):
     attempt, shapes = splitting._try, ((8, 32, 30, 30), (8, 32, 32, 32), (32, 32, 3, 3))
     monkeypatch.setattr(splitting, "_try", lucky)
     blanks = [Blank(layout_of(torch.empty(shape, dtype=dtype)), HOST.device) for shape in shapes]
-    splitter = splitting.Splitter(
+    splitter = splitting.ConvolutionTrial(
         [*blanks, [32], [1, 1], [0, 0], [1, 1], False, [0, 0], 1, [True] * 3]
     )
     assert splitter(exact=False).substitute.channels > 1

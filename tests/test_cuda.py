@@ -39,7 +39,7 @@ from fastai_ckpt.cli.plan_language import LanguageModel
 from fastai_ckpt.graph import checksums
 from fastai_ckpt.integrations import transformers as for_transformers
 from fastai_ckpt.integrations.fastai.optimizers import state_of
-from fastai_ckpt.measure import kernels, rehearsal
+from fastai_ckpt.measure import backward_profile, kernels
 from tests.helpers import (
     Lambda,
     assert_identical,
@@ -366,8 +366,8 @@ def test_the_search_for_engines_is_not_workspace(monkeypatch):
         if node.name() == "ConvolutionBackward0":
             counts[-1].append(torch.cuda.memory_stats()["allocation.all.allocated"] - before)
 
-    counts, original = [], rehearsal._Rehearsal._advance
-    monkeypatch.setattr(rehearsal._Rehearsal, "_advance", measured)
+    counts, original = [], backward_profile._BackwardProfile._advance
+    monkeypatch.setattr(backward_profile._BackwardProfile, "_advance", measured)
     for _ in range(2):
         counts.append([])
         monkeypatch.setattr(kernels, "_known", {})

@@ -80,7 +80,7 @@ def test_it_predicts_peaks_and_batch_sizes(monkeypatch):
 @given(st.integers(10, 18), st.integers(0, 1000), st.floats(0.4, 0.9), st.sampled_from([1.0, 1.1]))
 def test_each_row_is_the_plan_that_its_strategy_gets(count, seed, share, fragmentation):
     costs = made_up(count, seed)
-    costs.moments[0].seconds = 100
+    costs.time_steps[0].seconds = 100
     forecast = Forecast(costs, StaticMemory(100, 100, 200, 10, 0, 0, 0), fragmentation, bs=8)
     report = report_on(forecast, int(share * forecast.plain_peak))
     assert len(report.table) > 2

@@ -51,14 +51,15 @@ def peak_of_step(model, *batch, passes=1):
 def test_a_step_over_its_budget_tightens_the_next_and_the_room_comes_back(monkeypatch):
     model, x = quantized("20MB"), torch.randn(2000, W)
     ordinary = [peak_of_step(model, x) for _ in range(2)][-1]
-    first = model.plan.peak_bytes
+    first = model.plan.tally.kept.total()
     monkeypatch.setattr(Unpacks, "extra", 8 * MB)
     with pytest.warns(CheckpointWarning, match="passed its budget"), replaying():
         peaks = [peak_of_step(model, x) for _ in range(5)]
-    assert peaks[0] > 20 * MB >= max(peaks[1:]) and model.plan.peak_bytes < first
+    assert peaks[0] > 20 * MB >= max(peaks[1:]) and model.plan.tally.kept.total() < first
     monkeypatch.setattr(Unpacks, "extra", 0)
     peaks = [peak_of_step(model, x) for _ in range(20)]
-    assert peaks[0] < 0.8 * ordinary and peaks[-1] == ordinary and model.plan.peak_bytes == first
+    assert peaks[0] < 0.8 * ordinary and peaks[-1] == ordinary
+    assert model.plan.tally.kept.total() == first
 
 
 def test_one_that_no_plan_can_keep_is_refused_with_a_budget_that_works(monkeypatch):

@@ -116,7 +116,7 @@ def test_the_same_shortcuts_serve_changing_lengths(strategy, recorded):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
-@pytest.mark.parametrize("how", ["guard", "leave_path"])
+@pytest.mark.parametrize("how", ["start_evicting", "leave_path"])
 def test_the_shortcuts_can_end_at_any_op(how, strategy, monkeypatch):
     def intercept(recorder, func, *call):
         tape = recorder._tape
@@ -130,7 +130,7 @@ def test_the_shortcuts_can_end_at_any_op(how, strategy, monkeypatch):
     monkeypatch.setattr(Recorder, "intercept", intercept)
     monkeypatch.setattr(Controller, "steady", True)
     assert_trains_alike(
-        lambda: convnet(depth=3), wrapped(strategy), images, steps=45 if how == "guard" else 90
+        lambda: convnet(depth=3), wrapped(strategy), images, steps=90 if how == "leave_path" else 45
     )
     assert {"convolution", "relu_", "add", "addmm"} <= set(ended_at)
 
@@ -287,7 +287,7 @@ def test_an_output_that_starts_to_be_saved_makes_no_cycle(strategy):
     assert storages[-1]() is None and not pending
 
 
-def test_the_guard_replays_a_waiting_pass_with_the_weights_that_it_read():
+def test_the_evictor_replays_a_waiting_pass_with_the_weights_that_it_read():
     def step(model):
         loss = rows(model)
         if next(late):
@@ -306,7 +306,7 @@ def test_the_guard_replays_a_waiting_pass_with_the_weights_that_it_read():
 
 
 @pytest.mark.parametrize("odd_one", [1, 3, 5])
-def test_the_guard_replays_a_kept_value_with_the_flags_that_it_had(odd_one):
+def test_the_evictor_replays_a_kept_value_with_the_flags_that_it_had(odd_one):
     def forward(self, x):
         self.calls += 1
         with torch.backends.mkldnn.flags(enabled=self.calls < 4 or self.usual):

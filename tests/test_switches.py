@@ -255,7 +255,7 @@ def with_spectral_norm():
         (named("t5"), {"use_reentrant": True}, "use_reentrant=True"),
         (with_adapters, {"use_reentrant": True}, "use_reentrant=True"),
         (named("gpt2"), {"preserve_rng_state": False}, "preserve_rng_state=False"),
-        (with_batch_norm, {}, "running statistics"),
+        (with_batch_norm, {}, "state twice"),
         (with_spectral_norm, {}, "state twice"),
         (lambda: with_foreign_kernels(named("llama")()), {}, "needs less memory"),
     ],

@@ -2,7 +2,7 @@
 
 import random
 
-from fastai_ckpt.planning.cost_model import Activation, CostModel, Moment, Packing, Recipe
+from fastai_ckpt.planning.cost_model import Activation, CostModel, Packing, Recipe, TimeStep
 
 
 def made_up(count, seed, packing=False):
@@ -19,5 +19,7 @@ def made_up(count, seed, packing=False):
             activation.saved_at, activation.plain_until = [2 * count - at], 2 * count - at
         if packing and activation.saved_at:
             activation.packing = Packing(activation.nbytes // 8, 0.5, 30, rng.random() < 0.5)
-    moments = [Moment(burst=rng.choice([0, 100]), node_end=at) for at in range(2 * count + 1)]
-    return CostModel(activations, recipes, moments, count)
+    time_steps = [
+        TimeStep(transient=rng.choice([0, 100]), node_end=at) for at in range(2 * count + 1)
+    ]
+    return CostModel(activations, recipes, time_steps, count)

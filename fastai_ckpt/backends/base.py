@@ -28,7 +28,7 @@ _UNMEASURED = (
 
 # %% ../../nbs/source/04_backends/02_base.ipynb #743258c7
 class Traits:
-    """What a kind of device can do. Each default is the safe one."""
+    """What a kind of device can do, and needs done. Each default is the safe one."""
 
     supported = False  # we can replay on it
     measures = False  # it has a `gauge`, and a peak to check a budget with
@@ -56,6 +56,15 @@ class Traits:
     def searches(self) -> bool:
         """Whether the first convolution of each shape tries out algorithms."""
         return False
+
+    def make_room(self, nbytes: float) -> None:
+        """Prepare the allocator for tensors of `nbytes` in all."""
+
+    def expect_crowding(self, crowded: bool | None) -> None:
+        """Tell the allocator whether steps will need most of the device; `None` if unknown."""
+
+    def load_libraries(self) -> None:
+        """Have its libraries take the lasting workspaces that their first call would."""
 
 
 # %% ../../nbs/source/04_backends/02_base.ipynb #1f3ea2b4
@@ -93,15 +102,6 @@ class Backend(Traits):
     def peak_so_far(self) -> int:
         """The most that they have been in the running step, if that is known; otherwise 0."""
         return max((meter.peak() for meter in counting.meters), default=0)
-
-    def load_libraries(self) -> None:
-        """Have its libraries take the lasting workspaces that their first call would."""
-
-    def make_room(self, nbytes: float) -> None:
-        """Prepare the allocator for tensors of `nbytes` in all."""
-
-    def expect_crowding(self, crowded: bool | None) -> None:
-        """Tell the allocator whether steps will need most of the device; `None` if unknown."""
 
     def is_out_of_memory(self, error: BaseException) -> bool:
         """Whether `error` says that an allocation failed."""

@@ -59,9 +59,8 @@ def _convolution_workspace(batch: Tensor, weight: Tensor, output: Tensor) -> tup
 @functools.cache
 def _allocating_name(func: Any) -> str | None:
     schema = schema_of(func)
-    return (
-        None if schema is None or schema.is_mutable or func.is_view else schema.name.split(":")[-1]
-    )
+    allocates = schema is not None and not (schema.is_mutable or func.is_view)
+    return schema.name.split(":")[-1] if allocates else None
 
 
 # %% ../../nbs/source/04_backends/03_cpu.ipynb #401f5c3d
@@ -141,9 +140,8 @@ class CpuMeter(Meter, Observer):
 
     def __init__(self, residents: Residents, estimating: bool = True) -> None:
         super().__init__()
-        self._estimating = estimating
+        self._ledger, self._residents, self._estimating = Ledger(), residents, estimating
         self._saw_all = self._aside = False
-        self._ledger, self._residents = Ledger(), residents
         self._workspaces: dict[int, int] = {}  # of the backward pass, by node
         self._leaf_hooks: list[RemovableHandle] = []  # a weight's node may outlive the batch
         self._count_residents()
@@ -168,9 +166,8 @@ class CpuMeter(Meter, Observer):
         self.pause()
 
     def step_aside(self) -> bool:
-        if innermost := self.is_innermost():
-            self._aside = True
-            self.stop()
+        self._aside |= (innermost := self.is_innermost())
+        self.stop()
         return innermost
 
     def come_back(self) -> None:

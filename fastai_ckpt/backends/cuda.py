@@ -68,9 +68,8 @@ class CudaBackend(AcceleratorBackend):
         self._counters, self._crowded = _Counters(device), False
         self._split_again: Callable[[], object] | None = None
         # It is asked at each op, so this goes straight to PyTorch's C code.
-        vars(self)["stream"] = functools.partial(
-            look_up("_C._cuda_getCurrentRawStream"), device.index
-        )
+        raw_stream = look_up("_C._cuda_getCurrentRawStream")
+        vars(self)["stream"] = functools.partial(raw_stream, device.index)
         self._sees_failures = torch.cuda.get_allocator_backend() == "native"
         if self._sees_failures:
             on_failed_allocation(self._note_failure)
@@ -79,9 +78,7 @@ class CudaBackend(AcceleratorBackend):
         self.failures.append(IN_BACKWARD if in_backward() else None)
 
     def describe(self) -> str:
-        platform = (
-            f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
-        )
+        platform = f"ROCm {hip}" if (hip := torch.version.hip) else f"CUDA {torch.version.cuda}"
         return (
             f"{torch.cuda.get_device_name(self.device)}, {format_size(self.total_memory())}, "
             f"{platform}, cuDNN {torch.backends.cudnn.version()}, "
@@ -100,7 +97,7 @@ class CudaBackend(AcceleratorBackend):
 
     def load_libraries(self) -> None:
         with torch.cuda.device(self.device):
-            torch.cuda.current_blas_handle()  # type: ignore[no-untyped-call]
+            torch.cuda.current_blas_handle()
 
     def expect_crowding(self, crowded: bool | None) -> None:
         # A lasting tensor that is cut from a large free block pins all of it. Once that has
@@ -146,9 +143,8 @@ class CudaBackend(AcceleratorBackend):
         return torch.float16
 
     def repeats_convolution(self, transposed: bool) -> bool:
-        if transposed and not (
-            torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
-        ):
+        steady = torch.backends.cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
+        if transposed and not steady:
             return False
         # cuDNN remembers the winner of its search per thread; another thread may pick another.
         return self._sees_failures and not (backward_uses_threads() and self.searches())

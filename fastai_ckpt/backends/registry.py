@@ -29,9 +29,8 @@ from .cuda import CudaBackend
 
 # %% ../../nbs/source/04_backends/06_registry.ipynb #eb14797f
 BACKENDS: dict[str, type[Backend]] = {"cpu": CpuBackend, "cuda": CudaBackend}
-if (
-    _accelerator := torch.accelerator.current_accelerator()
-) is not None:  # that PyTorch is built for
+_accelerator = torch.accelerator.current_accelerator()  # that PyTorch is built for
+if _accelerator is not None:
     BACKENDS.setdefault(_accelerator.type, AcceleratorBackend)
 
 
@@ -67,9 +66,8 @@ def backend_named(device: str | torch.device) -> Backend:
 def backends_of(tensors: Iterable[Tensor]) -> list[Backend]:
     """The backends of `tensors`, in order. The host counts only if there is no accelerator."""
     backends = list(map(backend_for, dict.fromkeys([tensor.device for tensor in tensors])))
-    return (
-        [each for each in backends if each.supported and each is not HOST] or backends[:1] or [HOST]
-    )
+    accelerators = [each for each in backends if each.supported and each is not HOST]
+    return accelerators or backends[:1] or [HOST]
 
 
 # %% ../../nbs/source/04_backends/06_registry.ipynb #9713d9cd

@@ -98,11 +98,8 @@ def _compiled_modules(modules: list[nn.Module]) -> _Test:
 def _repeated_classes(modules: list[nn.Module]) -> _Test:
     children = [child for module in modules for child in _parts(module).values()]
     counts = Counter(type(child) for child in children if _is_composite(child))
-    stages = {
-        type(module)
-        for module in modules
-        if counts[type(module)] > 1 and any(map(_repeats_a_composite, _all_parts(module)))
-    }
+    repeated = [module for module in modules if counts[type(module)] > 1]
+    stages = {type(each) for each in repeated if any(map(_repeats_a_composite, _all_parts(each)))}
     return lambda module: counts[type(module)] > 1 and type(module) not in stages
 
 
@@ -116,12 +113,8 @@ def _look(layer: nn.Module) -> type:
 def _lookalike_sequences(modules: list[nn.Module]) -> _Test:
     found = set()
     for parent in modules:
-        sequences = [
-            child
-            for child in _parts(parent).values()
-            if isinstance(child, nn.Sequential)
-            and not any(map(_is_container, children_of(child).values()))
-        ]
+        sequences = [child for child in _parts(parent).values() if isinstance(child, nn.Sequential)]
+        sequences = [s for s in sequences if not any(map(_is_container, children_of(s).values()))]
         looks = Counter(tuple(map(_look, sequence)) for sequence in sequences)
         if max(looks.values(), default=0) > 1:
             found.update(sequences)
@@ -256,9 +249,7 @@ class Structure:
         """The same blocks in a copy that `nn.DataParallel` has made."""
         twin = copy.copy(self)
         twin.modules, twin.copied = dict(replica.named_modules(remove_duplicate=False)), True
-        twin.by_module = {
-            id(twin.modules[units[0].name]): units for units in self.by_module.values()
-        }
+        twin.by_module = {id(twin.modules[us[0].name]): us for us in self.by_module.values()}
         return twin
 
     def stage_depths(self) -> list[int]:
@@ -277,9 +268,8 @@ class Structure:
         paths = [path for path in self.modules if path]
         if matches := [path for path in paths if fnmatch.fnmatchcase(path, pattern)]:
             return [next((name for name in names if _within(name, path)), path) for path in matches]
-        nearest = difflib.get_close_matches(pattern, names) or difflib.get_close_matches(
-            pattern, paths
-        )
+        nearest = difflib.get_close_matches(pattern, names)
+        nearest = nearest or difflib.get_close_matches(pattern, paths)
         raise ValueError(
             f"No block or module is named {pattern!r}. The nearest names are "
             f"{', '.join(map(repr, nearest or itertools.islice(names, 5)))}."

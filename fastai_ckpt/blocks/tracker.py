@@ -115,9 +115,8 @@ class BlockTracker:
         cursor, path = self._tape.cursor, self._tape.path
         # Like blocks run like operators, so a path can't tell which of them a name stands for.
         hook_units(cursor, self._structure.sharded, self._hooks, not self._keeps)  # type: ignore[arg-type]
-        must_watch = (
-            self._bookmark or self._named or self._structure.sharded or self._structure.copied
-        )
+        structure = self._structure
+        must_watch = self._bookmark or self._named or structure.sharded or structure.copied
         if steady and path and not (cursor.checking or must_watch):
             cursor.follow(path.boundaries, self._watch)
         else:

@@ -31,6 +31,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, replace
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import numpy as np
@@ -81,7 +82,7 @@ from ..operators.facts import Args, Kwargs, aten, describe
 
 # %% ../../nbs/source/06_chunking/01_deferred.ipynb #f8c88168
 LEAST_BYTES = 2**22  # a smaller tensor is not worth the extra calls
-HOOK = "fastai_ckpt's hook"  # in a node's metadata, so that a rehearsal can call it too
+HOOK = "fastai_ckpt's hook"  # in a node's metadata, so that a backward profile can call it too
 Evaluate = Callable[[Formula], Tensor]
 Gradients = tuple[Tensor | None, ...]
 _WRITES = re.compile(r".*[^_]_|__(set|setitem|setstate|delete|i(?!n|ter)[a-z]+)__")
@@ -342,12 +343,9 @@ def _hook(node: Any, hook: Callable[[Gradients], Gradients]) -> None:
 
 # %% ../../nbs/source/06_chunking/01_deferred.ipynb #bee4c16e
 def _defer_column(gradients: Gradients) -> Gradients:
-    (gradient, *rest), is_column = gradients, False
-    if type(gradient) is Tensor and not gradient.requires_grad:
-        is_column = (
-            has_storage(gradient) and gradient.stride()[-1:] == (0,) and gradient.numel() > 0
-        )
-    if gradient is None or not is_column:
+    gradient, *rest = gradients
+    ordinary = type(gradient) is Tensor and not gradient.requires_grad and has_storage(gradient)
+    if gradient is None or not (ordinary and gradient.stride()[-1:] == (0,) and gradient.numel()):
         return gradients
     return Deferred.of(formula_of(gradient), gradient.shape), *rest
 
@@ -390,17 +388,12 @@ def defer(func: Any, args: Args, kwargs: Kwargs, widening: bool = False, room: f
         raise NotByRowsError
     if func in _IN_PLACE and waits and first.is_contiguous():
         formula = apply_rule(_IN_PLACE[func], args, kwargs, formula_of, widening)
-        if (
-            isinstance(formula, Formula)
-            and formula.nbytes == first.nbytes == first.memory.formula.nbytes
-        ):
+        whole = first.nbytes == first.memory.formula.nbytes
+        if whole and isinstance(formula, Formula) and formula.nbytes == first.nbytes:
             first.memory.formula = formula
             return first
-    if (
-        operator.foreign
-        or operator.writes
-        or not (largest := max(tensors, key=Tensor.numel)).dim() > 1
-    ):
+    largest = max(tensors, key=Tensor.numel, default=_NO_ROWS)
+    if operator.foreign or operator.writes or largest.dim() < 2:
         raise NotByRowsError
     if not widening and not is_large(2 * largest.nbytes):
         raise NotByRowsError
@@ -421,12 +414,8 @@ def made_ordinary(items: Any, evaluate: Evaluate = in_chunks, lasting: bool = Tr
     def ordinary(tensor: Deferred) -> Tensor:
         formula = None if lasting else tensor.memory.formula
         few = formula and 4 * tensor.nbytes <= formula.nbytes and tensor.is_contiguous()
-        if (
-            few
-            and formula
-            and tensor.shape[-1:] == (formula.width,)
-            and row_numbers(tensor) is not None
-        ):
+        by_rows = few and formula and tensor.shape[-1:] == (formula.width,)
+        if by_rows and row_numbers(tensor) is not None:
             return evaluate(formula_of(tensor)).view(tensor.shape)
         return tensor.ordinary(evaluate)
 
@@ -446,9 +435,8 @@ def run_whole(
                 tensor.fill_wrapper()
         with unobserved():
             return func(*args, **kwargs)
-    result = call(
-        *made_ordinary((args, kwargs), evaluate, bool(operator.writes or operator.is_view))
-    )
+    lasting = bool(operator.writes or operator.is_view)
+    result = call(*made_ordinary((args, kwargs), evaluate, lasting))
     for tensor in tensors_in([args[0], *kwargs.values()]) if operator.writes else ():
         if isinstance(tensor, Deferred):
             tensor.follow_resize()
@@ -474,9 +462,8 @@ def made_real(items: Any) -> Any:
         if id(tensor) not in made:
             with no_torch_function():
                 twin = tensor.fill_wrapper().detach()
-                twin = made[id(tensor)] = (
-                    with_history(twin, tensor) if tensor.requires_grad else twin
-                )
+                twin = with_history(twin, tensor) if tensor.requires_grad else twin
+                made[id(tensor)] = twin
             twin.__class__, twin.__dict__ = tensor.stands_for, tensor.__dict__
         return made[id(tensor)]
 
@@ -502,11 +489,8 @@ def _spare(memory: Memory) -> Tensor | None:
     alive = [reference() for reference in memory.unsettled.valuerefs()]
     others = [c for each in alive if each and each is not memory for c in each.contents()]
     for source, _ in reads:
-        if (source.count, source.width, source.dtype) != (
-            formula.count,
-            formula.width,
-            formula.dtype,
-        ):
+        kind = attrgetter("count", "width", "dtype")
+        if kind(source) != kind(formula):
             continue
         storage = source.tensor.untyped_storage()
         own = [(each, at) for each, at in reads if each.tensor.untyped_storage() is storage]
@@ -571,5 +555,7 @@ class Outline:
     def saved_for(self, node: Any, contents: Sequence[Content]) -> Tensor:
         """What `node` gets back: the whole, unless its formula is known to take a subclass."""
         tensor = self.filled(contents)
-        listed = node is None or node.name().startswith(ROW_WISE_NODES)  # a rehearsal has no node
+        listed = node is None or node.name().startswith(
+            ROW_WISE_NODES
+        )  # a backward profile has no node
         return tensor if listed or not self.formula.exact else tensor.whole

@@ -184,9 +184,8 @@ class Take(Formula):
         parts, first, chunk = [], 0, torch.empty(0)
         for run in runs:
             if run[0] < 0:
-                parts.append(
-                    torch.zeros(len(run), self.width, dtype=self.dtype, device=self.device)
-                )
+                size = len(run), self.width
+                parts.append(torch.zeros(size, dtype=self.dtype, device=self.device))
                 continue
             if not first <= run[0] <= run[-1] < first + len(chunk):
                 first = int(run[0]) // ALIGNMENT * ALIGNMENT
@@ -224,10 +223,8 @@ def row_numbers(tensor: Tensor) -> Index | range | None:
     for size, stride in reversed(list(zip(tensor.shape, tensor.stride(), strict=True))[:-1]):
         if size > 1 and stride < span:
             return None
-        numbers, span = (
-            np.add.outer(np.arange(size) * stride, numbers).ravel(),
-            span + (size - 1) * stride,
-        )
+        numbers = np.add.outer(np.arange(size) * stride, numbers).ravel()
+        span += (size - 1) * stride
     return None if (numbers % width).any() or not len(numbers) else numbers // width
 
 
@@ -254,15 +251,8 @@ _LISTED = {
     if callable(getattr(home, name, None))
 } | {torch.autograd.backward, torch.autograd.grad}
 # The nodes of those that save a tensor. TorchScript calls others without `__torch_function__`.
-ROW_WISE_NODES = (
-    "DivBackward",
-    "GatherBackward",
-    "LogSoftmaxBackward",
-    "LogsumexpBackward",
-    "MulBackward",
-    "NllLossBackward",
-    "TanhBackward",
-)
+_NODES = "Div", "Gather", "LogSoftmax", "Logsumexp", "Mul", "NllLoss", "Tanh"
+ROW_WISE_NODES = tuple(f"{name}Backward" for name in _NODES)
 _FEED_FORWARD = {"__matmul__", "addmm", "dropout", "linear", "matmul", "mm"}
 
 _POINTWISE = {"_to_copy", "add", "clone", "div", "mul", "neg", "sub", "tanh", "tanh_backward"}
@@ -371,10 +361,7 @@ def _nll_loss(args: Args, by_rows: ByRows) -> tuple[Tensor, Tensor]:
         weight, classes = weight[target.masked_fill(skipped, 0).long()].unique(return_inverse=True)
         picked = picked.expand(-1, len(weight))
     classes = classes.long().masked_fill(skipped, _IGNORED)
-    loss: tuple[Tensor, Tensor] = aten.nll_loss_forward(
-        picked, classes, weight, reduction, _IGNORED
-    )
-    return loss
+    return aten.nll_loss_forward(picked, classes, weight, reduction, _IGNORED)  # type: ignore[no-any-return]
 
 
 # %% ../../nbs/source/06_chunking/00_rows.ipynb #85ce108b
@@ -460,7 +447,6 @@ def apply_rule(func: Any, args: Args, kwargs: Kwargs, by_rows: ByRows, widening:
     formula = call_of(functools.partial(func, **kwargs), _operands(args, by_rows))
     # A CPU fuses the multiplication by `alpha` in its vector loop, but not in that loop's tail.
     simple = kwargs.get("alpha", 1) == 1 and not kwargs.get("rounding_mode")
-    _require(
-        (name in _POINTWISE and simple and formula.dtype.is_floating_point) or not formula.exact
-    )
+    proved = name in _POINTWISE and simple and formula.dtype.is_floating_point
+    _require(proved or not formula.exact)
     return formula

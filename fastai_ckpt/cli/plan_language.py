@@ -51,14 +51,11 @@ def read_config(name: str) -> Any:
     if path.is_dir() and not (path / "config.json").is_file():
         raise ValueError(f"'{name}' has no config.json. Give a folder made by save_pretrained.")
     try:
-        return transformers.AutoConfig.from_pretrained(
-            path if path.exists() else name, trust_remote_code=False
-        )
+        source = path if path.exists() else name
+        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
     except (OSError, ValueError) as error:
         problem = (
-            "Can't read the config"
-            if path.exists()
-            else "Found no folder, and no model on the Hub,"
+            "Can't use the folder" if path.exists() else "Found no folder, and no model on the Hub,"
         )
         raise ValueError(
             f"{problem} named '{name}' ({str(error).splitlines()[0][:200]}). Check the spelling "
@@ -103,9 +100,7 @@ class _Counter(Observer):
         given = {id(tensor.untyped_storage()) for tensor in tensors_in(args)}
         for tensor in tensors_in(result):
             if id(storage := tensor.untyped_storage()) not in given:
-                power = sum(
-                    size > 0 and 0 in (size % _LENGTH, size - _LENGTH + 1) for size in tensor.shape
-                )
+                power = sum(n % _LENGTH == 0 < n or n == _LENGTH - 1 for n in tensor.shape)
                 is_logits = power and tensor.shape[-1] == self._vocabulary
                 self._ledgers[3 if is_logits else min(power, 2)].add(storage, storage.nbytes())
         if len(self.levels) > _MOST_OPS:
@@ -120,9 +115,9 @@ def _trace(model: Any, autocast: torch.dtype | None, dropping: bool) -> NDArray[
 
     def pack(tensor: Tensor) -> Any:
         activation = any(size % _LENGTH == 0 for size in tensor.shape)
-        return (
-            Blank(layout_of(tensor), tensor.device) if dropping and activation else tensor.detach()
-        )
+        if dropping and activation:
+            return Blank(layout_of(tensor), tensor.device)
+        return tensor.detach()
 
     def unpack(packed: Any) -> Any:
         return packed.make() if isinstance(packed, Blank) else packed
@@ -140,7 +135,7 @@ def _trace(model: Any, autocast: torch.dtype | None, dropping: bool) -> NDArray[
     finally:
         counter.stop()
     model.zero_grad()
-    return np.array(counter.levels) / [1, _LENGTH, _LENGTH**2, _LENGTH]
+    return np.divide(counter.levels, [1, _LENGTH, _LENGTH**2, _LENGTH])
 
 
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #74e5347d
@@ -171,15 +166,11 @@ class LanguageModel:
         copies, bytes_each = OPTIMIZERS[self.optimizer]
         self.weights = sum(weight.nbytes for weight in model.parameters())
         self.gradients = sum(weight.nbytes for weight in trained)
-        self.movable, self.state = (
-            copies * self.gradients,
-            bytes_each * sum(map(Tensor.numel, trained)),
-        )
+        self.movable = copies * self.gradients
+        self.state = bytes_each * sum(map(Tensor.numel, trained))
         if 20 * self.movable < self.weights:  # an adapter's is too little to be worth moving
             self.movable, self.state, copies = 0, self.state + self.movable, 0
-        bundles = sorted(
-            sum(weight.nbytes for weight in each) for each in in_bundles(list(trained))
-        )
+        bundles = sorted(sum(w.nbytes for w in each) for each in in_bundles([*trained]))
         self._in_flight = copies * sum(bundles[-IN_FLIGHT:])
         one_copy = self.config.get_text_config().vocab_size * (autocast or dtype).itemsize
         self._levels[True][:, 3] = one_copy * (self._levels[True][:, 3] > 0)
@@ -189,12 +180,8 @@ class LanguageModel:
         """The room that a step needs on a card: in plain training, or at the least with us."""
         step = (self._levels[ours] @ [1, bs * length, bs * length**2, bs * length]).max()
         stepping = self.gradients + self._in_flight * ours
-        return (
-            int(_HOLES * max(step, stepping))
-            + self.weights
-            + self.state
-            + self.movable * (not ours)
-        )
+        static = self.weights + self.state + self.movable * (not ours)
+        return static + int(_HOLES * max(step, stepping))
 
 
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #09908694
@@ -207,10 +194,8 @@ def plan_language(name: str, model: LanguageModel, bs: int, length: int, card: i
 
     def column(ours: bool) -> list[str]:
         peak = model.peak(bs, length, ours)
-        longest, largest = (
-            most(lambda n: model.peak(bs, n, ours)),
-            most(lambda n: model.peak(n, length, ours)),
-        )
+        longest = most(lambda n: model.peak(bs, n, ours))
+        largest = most(lambda n: model.peak(n, length, ours))
         return [format_size(peak, round_up=True), "yes" if peak <= card else "no", longest, largest]
 
     rows = [f"{bs} x {length:,} tokens need", "fits", f"longest sequence, in batches of {bs}"]
@@ -219,15 +204,15 @@ def plan_language(name: str, model: LanguageModel, bs: int, length: int, card: i
     print(f"{name}: {trains}, {model.precision}, {model.optimizer}, with {format_size(card)} free")
     print(f"\n{pd.DataFrame({'plain': column(False), 'with the callback': column(True)}, rows)}\n")
     text = model.config.get_text_config()
-    checkpoints = (
-        text.num_hidden_layers * text.hidden_size * PRECISIONS[model.precision][0].itemsize
-    )
+    itemsize = PRECISIONS[model.precision][0].itemsize
+    checkpoints = text.num_hidden_layers * text.hidden_size * itemsize
     print(
         f"Weights take {format_size(model.weights)}, gradients {format_size(model.gradients)} and "
         f"optimizer state {format_size(model.state + model.movable)}. At the callback's limit the "
         f"host holds {format_size(model.movable + 1000 * checkpoints)} for the first 1,000 tokens, "
         f"and {format_size(1000 * checkpoints)} for each 1,000 more."
     )
+    print("These are estimates. Leave a sixth to spare for the holes in a real card's memory.")
     if made_for := getattr(text, "max_position_embeddings", None):
         print(f"The model is made for sequences of up to {made_for:,} tokens.")
     return 0

@@ -174,7 +174,7 @@ def running() -> "Interceptor | None":
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #9fc14ebb
 @functools.cache
-def _above_modes() -> Any:
+def _skipped_by_handlers() -> Any:
     """What a mode's handler goes round, and our key, which some versions have just below modes."""
     python, keys = look_up("_C.DispatchKey.Python"), look_up("_C.DispatchKeySet")
     below = look_up("_C._dispatch_keyset_full_after")(python) | keys(python)
@@ -186,7 +186,7 @@ def _kernel(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _is_compiling() or is_unobserved():
         with _key.excluded(), no_torch_function():
             return func(*args, **kwargs)
-    with _Exclude(_above_modes()), no_torch_function():
+    with _Exclude(_skipped_by_handlers()), no_torch_function():
         return _active[_stashed(_SLOT)].intercept(func, args, kwargs)
 
 
@@ -229,9 +229,8 @@ def _before_swap(tensor: Tensor, data: Tensor) -> Any:
 def _hear_of_swaps() -> torch.library.Library:
     """That operator never gets below autograd. This key serves modes and subclasses of tensors."""
     hide_from_compiler(_before_swap.__code__)
-    (library := torch.library.Library("aten", "IMPL")).impl(
-        _SWAP, _before_swap, "PythonTLSSnapshot"
-    )
+    library = torch.library.Library("aten", "IMPL")
+    library.impl(_SWAP, _before_swap, "PythonTLSSnapshot")
     return library
 
 

@@ -156,11 +156,8 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 # %% ../../nbs/source/03_compat/07_modules.ipynb #9dbfc4de
 def parameters_of(modules: list[nn.Module]) -> list[Tensor]:
     """The parameters of `modules` themselves. A shared one appears more than once."""
-    table = (
-        "_former_parameters"
-        if modules and "_former_parameters" in vars(modules[0])
-        else "_parameters"
-    )
+    replica = modules and "_former_parameters" in vars(modules[0])
+    table = "_former_parameters" if replica else "_parameters"
     return [p for module in modules for p in vars(module)[table].values() if p is not None]
 
 

@@ -117,10 +117,7 @@ def _register_kernels() -> torch.library.Library:
     """The kernels last as long as the cache holds their library."""
     key, library = "PythonTLSSnapshot", torch.library.Library("aten", "IMPL")
     below = look_up("_C._dispatch_keyset_full_after")(look_up(f"_C.DispatchKey.{key}"))
-    kernels: dict[str, Callable[..., Any]] = {
-        "matmul": _matmul,
-        "cross_entropy_loss": _cross_entropy,
-    }
+    kernels: dict[str, Any] = {"matmul": _matmul, "cross_entropy_loss": _cross_entropy}
     for name in _MODE_SENSITIVE.split():
         kernels[name] = functools.partial(_run_unobserved, _overload(name))
     for name in _SENSITIVE_IN_BACKWARD.split():

@@ -28,8 +28,8 @@ __all__ = [
     "tree_flatten",
     "tree_unflatten",
     "version",
+    "version_alias",
     "with_history",
-    "witness",
 ]
 
 # %% ../../nbs/source/03_compat/02_tensors.ipynb #62296170
@@ -98,7 +98,7 @@ def _nothing(device: torch.device) -> Tensor:
 
 
 # %% ../../nbs/source/03_compat/02_tensors.ipynb #c6b53fa4
-def witness(tensor: Tensor) -> Tensor:
+def version_alias(tensor: Tensor) -> Tensor:
     """An empty tensor whose version follows that of `tensor`, without holding its memory."""
     nothing = _nothing(tensor.device)
     with guards.only_views:
@@ -269,9 +269,8 @@ def on_storage(storage: torch.UntypedStorage, layout: Layout) -> Tensor:
     """A tensor that reads `storage` with `layout`."""
     dtype, offset, size, stride = layout
     with unobserved():
-        return torch.empty(0, dtype=dtype, device=storage.device).set_(
-            storage, offset, size, stride
-        )
+        empty = torch.empty(0, dtype=dtype, device=storage.device)
+        return empty.set_(storage, offset, size, stride)
 
 
 # %% ../../nbs/source/03_compat/02_tensors.ipynb #74059fdc

@@ -45,8 +45,8 @@ from fastai_ckpt.compat.autograd import (
     running_node,
     sequence_nr,
 )
-from fastai_ckpt.graph.guard import (
-    Claim,
+from fastai_ckpt.graph.evictor import (
+    Reservation,
     State,
     count_graph,
     insist,
@@ -82,16 +82,17 @@ optimizers: "weakref.WeakSet[Any]" = weakref.WeakSet()  # that have stepped
 class Backward:
     """What the saves of one forward pass share. It lives exactly as long as they do."""
 
-    def __init__(self, claim: Claim | None = None) -> None:
-        self.claim = claim or Claim()
-        self.failures = len(self.claim.backend.failures)  # of allocations, before its forward pass
+    def __init__(self, reservation: Reservation | None = None) -> None:
+        self.reservation = reservation or Reservation()
+        # How many allocations had failed before its forward pass
+        self.failures = len(self.reservation.backend.failures)
         # What only recipes read, such as inputs and buffers, by the id of their storage.
         self.externals: dict[int, weakref.ref[Value]] = {}
         self.unverified: list[Pair] = []  # from the forward pass, which must not wait for them
         self.weights = Weights()
         self.bookmarks: dict[str, tuple[Value, Layout]] = {}  # blocks' inputs, until it starts
         self.rebuild: Callable[..., Tensor] = rebuild  # a manager counts the calls
-        self.substitutes: dict[int, Substitute] = {}  # by the sequence number of their node
+        self.chunks: dict[int, Substitute] = {}  # by the sequence number of their node
         self.on_success: list[Callable[[], None]] = []
         self.meanwhile: Any = None  # an `InnerBackward`, which rebuilds during the forward pass
         self.wary = True  # hooks on its gradients may write to what its recipes read
@@ -103,7 +104,7 @@ class Backward:
         """Note that the forward pass is over."""
         self.expected, self.meanwhile = True, None
         pending[id(self)] = self
-        self.claim.wait()
+        self.reservation.wait()
         write_watch.start()
         for watch in step_watchers.values():
             watch()
@@ -115,32 +116,32 @@ class Backward:
             after_backward(self._succeed)
             self.expected, self.running, self.retained = False, True, graph_is_kept()
             self.bookmarks.clear()
-            self._arrange(self.claim)
+            self._arrange(self.reservation)
 
     def external_on(self, storage: torch.UntypedStorage) -> Value | None:
         """The input or buffer that its recipes read from `storage`, if there is one."""
         value = reference() if (reference := self.externals.get(id(storage))) else None
         return value if value and value.origin() is storage and not value.store.copied else None
 
-    def _arrange(self, claim: Claim) -> None:
-        """Leave the backward pass to its plan if that will do, and to the guard if not."""
-        claim.trusted &= not graph_is_kept()
-        if claim.limit is not None:
-            if claim.limit.watches_device:
-                look_at_device(claim)
-            note_room(claim)
+    def _arrange(self, reservation: Reservation) -> None:
+        """Leave the backward pass to its plan if that will do, and to the evictor if not."""
+        reservation.trusted &= not graph_is_kept()
+        if reservation.limit is not None:
+            if reservation.limit.watches_device:
+                look_at_device(reservation)
+            note_room(reservation)
         # In a graph that is kept, no rebuilt value dies by itself.
-        if graph_is_kept() or (claim.limit is not None and not plan_fits(claim)):
-            claim.enter(State.GUARDED)
-        elif not claim.guarded:
-            claim.enter(State.SETTLED)
+        if graph_is_kept() or (reservation.limit is not None and not plan_fits(reservation)):
+            reservation.enter(State.EVICTING)
+        elif not reservation.evicting:
+            reservation.enter(State.SETTLED)
 
     def _succeed(self) -> None:
-        backend = self.claim.backend
+        backend = self.reservation.backend
         if not graph_is_kept():
-            self.claim.stop_waiting()
+            self.reservation.stop_waiting()
         if len(backend.failures) > self.failures and not backend.searches():
-            self.claim.warn(
+            self.reservation.warn(
                 "An allocation failed in this step, which went on all the same: a convolution may "
                 "now use another engine, which rounds differently. Lower the budget, or set "
                 "PYTORCH_ALLOC_CONF=max_split_size_mb:128 before starting, against fragmentation.",
@@ -263,7 +264,7 @@ class Save:
     blank: Blank | None = None  # replaces `value` if backward wants only its shape
     unread: int | None = None  # and then, the index of that value
     signs_only: bool = False  # backward only asks which elements are positive
-    stand_in: "Callable[[Save], Tensor] | None" = None  # answers for it during a rehearsal
+    stand_in: "Callable[[Save], Tensor] | None" = None  # answers for it during a backward profile
     original: "weakref.ref[Tensor] | None" = None  # the very tensor that was saved
     read_before: bool = False  # a recipe read its value earlier, and may run after its node
     saved_before: bool = False  # another node saved its value earlier
@@ -275,7 +276,7 @@ class Save:
 
     def __init__(self, backward: Backward, block: str, tensor: Tensor | None = None) -> None:
         self.backward, self.block = backward, block
-        self.tensor = self.witness = tensor  # if it is simply held; and what has its version
+        self.tensor = self.version_alias = tensor  # if it is simply held; and what has its version
         self.version = 0 if tensor is None else version(tensor)
 
     def hold_original(self) -> None:
@@ -283,35 +284,36 @@ class Save:
         tensor = self.original() if self.original is not None else None
         if tensor is None or self.snapshot is not None or self.value is None:
             return
-        if self.witness is None or version(self.witness) == self.version:
+        if self.version_alias is None or version(self.version_alias) == self.version:
             makers = filter(None, [tensor.grad_fn, base_of(tensor).grad_fn])
             if not any(save is self for node in makers for save, _ in packed_by(node)):
                 self.tensor = tensor
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #1dfa4fc3
-def _drop_later_segments(claim: Claim, segment: int) -> None:
-    for value in claim.kept():
+def _drop_later_segments(reservation: Reservation, segment: int) -> None:
+    for value in reservation.kept():
         if value.recipe is not None and value.segment > segment:
             value.drop()
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #a1c276cc
-def _fetch_guarded(save: Save, value: Value) -> Tensor:
+def _fetch_with_room(save: Save, value: Value) -> Tensor:
     """Bring back `value`, and make room for the node that asks for it."""
-    claim = save.backward.claim
-    claim.block, claim.position = save.block, save.position
+    reservation = save.backward.reservation
+    reservation.block, reservation.position = save.block, save.position
     if not graph_is_kept():
-        claim.stop_waiting()
-        claim.reserved_bytes = 0
-    elif claim.limit is not None and torch.is_grad_enabled():
-        count_graph(claim, value.nbytes)
+        reservation.stop_waiting()
+        reservation.reserved_bytes = 0
+    elif reservation.limit is not None and torch.is_grad_enabled():
+        count_graph(reservation, value.nbytes)
     if (base := value.store.tensor) is None:
-        if claim.limit is None:
-            _drop_later_segments(claim, value.segment)
-        base = save.backward.rebuild(value, guard=claim)
-    if claim.limit is not None:
-        insist(claim, claim.scaled(needs_of(claim, save.block).backward), lambda: (value,))
+        if reservation.limit is None:
+            _drop_later_segments(reservation, value.segment)
+        base = save.backward.rebuild(value, evictor=reservation)
+    if reservation.limit is not None:
+        need = reservation.scaled(needs_of(reservation, save.block).backward)
+        insist(reservation, need, lambda: (value,))
     return base
 
 
@@ -348,12 +350,12 @@ def unpack(save: Save) -> Tensor:
         return save.stand_in(save)
     if (backward := save.backward).expected:
         backward.start()
-    if backward.substitutes:
-        substitute_here(backward.substitutes)
-    if save.witness is not None and version(save.witness) != save.version:
+    if backward.chunks:
+        substitute_here(backward.chunks)
+    if save.version_alias is not None and (now := version(save.version_alias)) != save.version:
         raise CheckpointError(
             f"A tensor that {save.block!r} saved for the backward pass has been modified by an "
-            f"inplace operation: it is at version {version(save.witness)}, not {save.version}. "
+            f"inplace operation: it is at version {now}, not {save.version}. "
             "Plain training fails here too. Use the out-of-place operator, or change a clone."
         )
     if save.fetch is not None:
@@ -366,8 +368,8 @@ def unpack(save: Save) -> Tensor:
     assert value is not None and save.layout is not None
     if value.lent is not None:
         base = value.lent
-    elif backward.running and backward.claim.guarded and in_backward():
-        base = _fetch_guarded(save, value)
+    elif backward.running and backward.reservation.evicting and in_backward():
+        base = _fetch_with_room(save, value)
     elif (stored := value.store.tensor) is not None:
         base = stored
     elif backward.meanwhile is not None:
@@ -375,9 +377,8 @@ def unpack(save: Save) -> Tensor:
     else:
         base = backward.rebuild(value)
     if save.snapshot is not None:
-        compare(
-            Pair(save.snapshot, value.checksum_of(base), "the head", save.block, bool(value.turn))
-        )
+        pair = save.snapshot, value.checksum_of(base)
+        compare(Pair(*pair, "the head", save.block, bool(value.turn)))
     if (save.read_before or save.saved_before) and is_foreign(running_node()):
         _lend(save, value, base)
     return value.view(base, save.layout)

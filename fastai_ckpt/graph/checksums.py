@@ -46,7 +46,7 @@ mismatches: list[str] = []  # the block of each one so far
 # %% ../../nbs/source/07_graph/01_checksums.ipynb #5c8fd8d3
 # Note [What each step checks]
 #
-# 1. Each op is the one that the plan expects (graph/tape.py). If not, the guard takes over.
+# 1. Each op is the one that the plan expects (graph/tape.py). If not, the evictor takes over.
 # 2. The weights and inputs that a recipe reads have the versions that they had (graph/replay.py).
 # 3. A value gets a checksum when it is dropped or offloaded, and another when it is back. Both stay
 #    on the device. All pairs are compared at the end of the backward pass, or at an optimizer's

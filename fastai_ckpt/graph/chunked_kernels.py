@@ -7,8 +7,8 @@ __all__ = [
     "BACKWARD",
     "ELEMENTWISE",
     "LANES",
-    "Cut",
-    "Cuts",
+    "ConvolutionChunks",
+    "KernelChunks",
     "batch_gradient",
     "by_channels",
     "by_samples",
@@ -82,15 +82,17 @@ def circumstances(args: Args) -> Hashable:
 
 
 # %% ../../nbs/source/07_graph/06_chunked_kernels.ipynb #08eb3c41
-def by_samples(func: Any, args: Args, chunks: int) -> list[Tensor]:
-    """The result of `func`, for a few samples of its first argument at a time."""
+def by_samples(func: Any, args: Args, chunks: int, over: Tensor | None = None) -> list[Tensor]:
+    """The result of `func`, a few samples of its first argument at a time, perhaps `over` one."""
     batch, whole = args[0], None
     step = -(-len(batch) // chunks)
     for start in range(0, len(batch), step):
         chunk = func(batch[start : start + step], *args[1:])
         if step == len(batch):
             return [chunk]
-        if whole is None:
+        if whole is None and over is not None and over.stride() == chunk.stride():
+            whole = over
+        elif whole is None:
             whole = chunk.new_empty_strided((len(batch), *chunk.shape[1:]), chunk.stride())
         whole[start : start + step] = chunk
         del chunk
@@ -118,15 +120,13 @@ def by_channels(func: Any, args: Args, chunks: int, over: Tensor | None = None) 
         whole[:, cut] = chunk
         sums.append(own)
         del given, chunk
-    return [
-        whole,
-        *[None if each[0] is None else torch.cat(each) for each in zip(*sums, strict=True)],
-    ]
+    joined = [None if each[0] is None else torch.cat(each) for each in zip(*sums, strict=True)]
+    return [whole, *joined]
 
 
 # %% ../../nbs/source/07_graph/06_chunked_kernels.ipynb #042624dd
 @dataclass(frozen=True)
-class Cut:
+class KernelChunks:
     """How to cut one of those kernels."""
 
     tried_under: Hashable  # the circumstances in which this was shown to do
@@ -150,29 +150,19 @@ BACKWARD = torch.ops.aten.convolution_backward.default
 def batch_gradient(args: Args, chunks: int, reusing: bool = False) -> Tensor:
     """The gradient of the input, a few samples at a time; if `reusing`, written over the input."""
     gradient, batch, *rest, _ = args
-    step, whole = -(-len(batch) // chunks), None
-    for start in range(0, len(batch), step):
-        rows = slice(start, start + step)
-        chunk: Tensor = BACKWARD(gradient[rows], batch[rows], *rest, [True, False, False])[0]
-        if step == len(batch):
-            return chunk
-        if whole is None:
-            reusing = reusing and chunk.stride() == batch.stride()
-            whole = batch if reusing else chunk.new_empty_strided(batch.shape, chunk.stride())
-        whole[rows] = chunk
-        del chunk
-    assert whole is not None
-    return whole
+
+    def of_some(rows: Tensor) -> Any:  # the kernel reads only the input's layout
+        return BACKWARD(rows, batch[: len(rows)], *rest, [True, False, False])[0]
+
+    return by_samples(of_some, (gradient,), chunks, batch if reusing else None)[0]
 
 
 # %% ../../nbs/source/07_graph/06_chunked_kernels.ipynb #2d168b1a
 def _weight_part(args: Args, outs: slice, ins: slice) -> list[Any]:
     """The gradients for some output and input channels. The bias gets its own with the first."""
     gradient, batch, weight, _, *options, (_, _, for_bias) = args
-    operands, wanted = (
-        (gradient[:, outs], batch[:, ins], weight[outs, ins]),
-        for_bias and not ins.start,
-    )
+    operands = gradient[:, outs], batch[:, ins], weight[outs, ins]
+    wanted = for_bias and not ins.start
     return list(BACKWARD(*operands, [len(operands[2])], *options, [False, True, wanted])[1:])
 
 
@@ -203,7 +193,7 @@ def situation(args: Args) -> Hashable:
 
 # %% ../../nbs/source/07_graph/06_chunked_kernels.ipynb #c548b6b1
 @dataclass(frozen=True)
-class Cuts:
+class ConvolutionChunks:
     """How to cut one convolution. With one chunk of each, its two gradients only take turns."""
 
     tried_under: Hashable  # the circumstances in which these were shown to do
@@ -215,7 +205,7 @@ class Cuts:
         if func is not BACKWARD or situation(args) != self.tried_under:
             return func(*args, **kwargs)
         for_batch, *for_weights = args[-1]
-        weights = (
-            weight_gradients(args, self.channels, self.both) if any(for_weights) else [None, None]
-        )
+        weights: Any = None, None
+        if any(for_weights):
+            weights = weight_gradients(args, self.channels, self.both)
         return batch_gradient(args, self.samples, reclaim(args[1])) if for_batch else None, *weights

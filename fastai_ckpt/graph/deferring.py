@@ -85,9 +85,8 @@ def logit_widths(modules: list[nn.Module]) -> frozenset[int]:
         return {size for own in map(vars, modules) if type(size := own.get(name)) is int}
 
     taken = sizes("in_features")
-    return frozenset(
-        max(sizes(name) - taken, default=0) for name in ("out_features", "num_embeddings")
-    )
+    names = "out_features", "num_embeddings"
+    return frozenset(max(sizes(name) - taken, default=0) for name in names)
 
 
 # %% ../../nbs/source/07_graph/11_deferring.ipynb #8adb5b9e
@@ -96,9 +95,8 @@ def _run_outlined(func: Any, outlines: tuple[Any, ...], *items: Any, **kwargs: A
     rest, args = iter(items), []
     for outline in outlines:
         count = len(outline.formula.sources()) if outline else 0
-        args.append(
-            outline.filled([Content(next(rest)) for _ in range(count)]) if outline else next(rest)
-        )
+        contents = [Content(next(rest)) for _ in range(count)]
+        args.append(outline.filled(contents) if outline else next(rest))
     return run(func, tuple(args), kwargs)
 
 
@@ -154,11 +152,8 @@ def _is_one_row(tensor: Tensor) -> bool:
 def _holds_too_much(operands: list[Tensor], formulas: list[Formula]) -> bool:
     """Whether its sources would take more than the float32 tensor that a formula stands for."""
     tensors = [*operands, *[source.tensor for each in formulas for source in each.sources()]]
-    large = {
-        id(t.untyped_storage()): t.itemsize
-        for t in tensors
-        if not _is_one_row(t) and t.shape[-1] > 1
-    }
+    wide = [tensor for tensor in tensors if not _is_one_row(tensor) and tensor.shape[-1] > 1]
+    large = {id(tensor.untyped_storage()): tensor.itemsize for tensor in wide}
     return len(large) > 1 and sum(large.values()) > 4
 
 
@@ -187,9 +182,8 @@ class _Sources:
         for content in memory.contents():
             if content not in self._owners:
                 tensor = content.tensor
-                self._owners[content] = weakref.ref(
-                    owners.get(id(tensor.untyped_storage()), tensor)
-                )
+                owner = owners.get(id(tensor.untyped_storage()), tensor)
+                self._owners[content] = weakref.ref(owner)
                 value = self._tape.storages.find(tensor)
                 if value and not value.external and not is_weight(tensor):
                     content.checksum = value.checksum_of(tensor)
@@ -217,9 +211,8 @@ class _Sources:
             return False
         storage = content.tensor.untyped_storage()  # a detached twin may have outlived its owner
         ours = [each.tensor for each in self._owners] + tensors_in(value.store.tensor)
-        return tensors_sharing(storage) <= len(
-            {id(t) for t in ours if t.untyped_storage() is storage}
-        )
+        sharing = {id(tensor) for tensor in ours if tensor.untyped_storage() is storage}
+        return tensors_sharing(storage) <= len(sharing)
 
 
 # %% ../../nbs/source/07_graph/11_deferring.ipynb #d2d1f0ef

@@ -191,16 +191,14 @@ class _Call:
         self.name, self.forward = name, forward
         self.ctx = given[0] if isinstance(given[0], FunctionCtx) else None
         self.args = args = given[self.ctx is not None :]
-        self.pure, trusted = (
-            tape.replays_functions or is_allowed(name),
-            is_from_kernel_library(name),
-        )
+        self.pure = tape.replays_functions or is_allowed(name)
         self.fit = self.pure and name not in barred and all(map(_is_fit, args))
-        self.zeroed, self.backend = self.fit and not trusted, backend_of_call(args, {})
+        if self.fit and not is_from_kernel_library(name):
+            self.forward = functools.partial(with_zeroed_memory, forward)
+        self.backend = backend_of_call(args, {})
         self.random = RandomState(self.backend.generator()) if self.fit else None
-        self.olds = [
-            tape.storages.find(t) if self.fit and torch.is_tensor(t) else None for t in args
-        ]
+        find = tape.storages.find
+        self.olds = [find(t) if self.fit and torch.is_tensor(t) else None for t in args]
         self.scratch, self.first_value, self.seconds = Scratch(), len(tape.storages.values), 0.0
 
     def run(self, tape: Tape, given: Args) -> Any:
@@ -211,9 +209,7 @@ class _Call:
         first_op, writes, start = len(ops), tape.outside_writes, time.perf_counter()
         try:
             tape.scratch = self.scratch
-            outputs = (
-                with_zeroed_memory(self.forward, *given) if self.zeroed else self.forward(*given)
-            )
+            outputs = self.forward(*given)
         finally:
             tape.scratch = None
         self.seconds = time.perf_counter() - start
@@ -234,10 +230,7 @@ class _Call:
     def again(self) -> Callable[..., Any]:
         needs_grad = tuple(isinstance(t, Tensor) and t.requires_grad for t in self.args)
         written = frozenset(_written[self.name])
-        forward = self.forward
-        if self.zeroed:
-            forward = functools.partial(with_zeroed_memory, forward)
-        call = Forward(forward, self.ctx is not None, needs_grad, written, Autocast.now())
+        call = Forward(self.forward, self.ctx is not None, needs_grad, written, Autocast.now())
         return functools.partial(with_generator, call)
 
 
@@ -271,13 +264,8 @@ class _Calls:
                 op.backend, op.seconds = call.backend, call.seconds
                 op.temporary_bytes = call.scratch.computed.peak
                 is_loss = not (results and results[0].dim())  # whose backward pass comes next
-                if (
-                    made
-                    and call.fit
-                    and tape.needs_recipe(op)
-                    and not is_loss
-                    and _can_restore(tape, call.olds, _written[name])
-                ):
+                wanted = made and call.fit and tape.needs_recipe(op) and not is_loss
+                if wanted and _can_restore(tape, call.olds, _written[name]):
                     self._write(op, call, made)
                 self._adopt(op, call, made, advise=not (call.pure or is_loss))
         return outputs
@@ -305,8 +293,8 @@ class _Calls:
                 self._results.adopt(op, call.args, position, value, tensor, "")
                 if value in tape.saves.of and value.store.tensor is None and value.checked:
                     tape.drops.add(tensor)
-            elif tape.claim.guarded:
-                tape.claim.count_new(value)
+            elif tape.reservation.evicting:
+                tape.reservation.count_new(value)
             if advise and value in made:
                 value.reason = UNDECLARED.format(call.name)
         tape.cursor.add(op)

@@ -276,11 +276,8 @@ class Results:
         storages, operator = self._tape.storages, op.operator
         if shortcut := bool(operator.statistics) and not obstacle and has_shortcut(operator, args):
             op.func, op.args = normalize_again, [*op.args[:3], *map(alias, results[1:])]
-            if (
-                type(batch := op.args[0]) is Value
-                and fills_storage(args[0])
-                and batch.layout == layout_of(results[0])
-            ):
+            alike = type(batch := op.args[0]) is Value and batch.layout == layout_of(results[0])
+            if alike and fills_storage(args[0]):
                 op.spare = batch
         sure = operator.common and not obstacle
         for position, tensor in enumerate(results) if sure else _not_handed_back(args, results):
@@ -312,5 +309,5 @@ class Results:
             packs = op.operator.packs or value.layout[0] is torch.bool
             if packs and tensor.dtype is value.layout[0] and fills_storage(tensor):
                 value.codec = op.operator.codec(args, tensor)
-        if tape.claim.limit is not None or tape.schedule.policies:
+        if tape.reservation.limit is not None or tape.schedule.policies:
             tape.place(value, tensor)

@@ -50,16 +50,12 @@ from .writes import KnownWrites, UnseenWrites, before_write
 def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
     """Run `op`; again if it runs out of memory, once all that can go has gone."""
     operator, state, failures = op.operator, op.random, len(op.backend.failures)
+    chunks = tape.schedule.forward_chunks
     if operator.random and state is None:
         state = RandomState(kwargs.get("generator") or op.backend.generator())
     try:
-        if (
-            operator.convolves
-            and op.func
-            and tape.path
-            and (cut := tape.schedule.cuts.get(op.index))
-        ):
-            op.cut(cut)
+        if operator.convolves and op.func and tape.path and op.index in chunks:
+            op.run_in_chunks(chunks[op.index])
             result = op.func(*args)
         elif tape.cursor.checking:
             result = checks.run(op, args, kwargs)
@@ -158,6 +154,8 @@ class _Writer:
         # A custom function's results are known, or they would pass for a foreign kernel's.
         if not operator.in_place and (obstacle is not UNNEEDED or tape.scratch is not None):
             self.results.add_made(op, args, tensors_in(result), obstacle)
+        if tape.scratch is not None and not operator.writes:
+            tape.scratch.note_recorded(result)
         tape.cursor.add(op)
         return result
 
@@ -175,8 +173,8 @@ class Recorder(Interceptor):
         known: KnownWrites | None = None,
     ) -> None:
         super().__init__()
-        known = known or KnownWrites()
-        self._saver, self._meters, self._tape = Saver(tape, known), _Meters(), tape
+        self._meters, self._tape, known = _Meters(), tape, known or KnownWrites()
+        self._saver = Saver(tape, known)
         deferrer = self._deferrer = Deferrer(tape, deferral, self, self._saver.pack)
         self.would_defer, self.abandon = deferrer.would_defer, deferrer.sources.abandon
         writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, known)
@@ -228,7 +226,7 @@ class Recorder(Interceptor):
         return self.observe(operator, args, kwargs)
 
     def _skip(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        tape, failures = self._tape, len(self._tape.claim.backend.failures)
+        tape, failures = self._tape, len(self._tape.reservation.backend.failures)
         if tape.drops.dead or self._writer.unseen.due:
             self._writer.unseen.before_op(args, kwargs)
         try:
@@ -260,7 +258,4 @@ class Recorder(Interceptor):
                 self._saver.release_unread_input(args[0], args[1])
             result = self._writer.record(operator, args, kwargs)
             self._saver.recent.clear()
-            for tensor in tensors_in(result) if tape.scratch and not operator.writes else ():
-                if is_plain(tensor):
-                    tape.scratch.workspace.add(tensor.untyped_storage(), tensor.nbytes)
         return self._meters.note(operator, args, result) if self._meters else result

@@ -28,14 +28,14 @@ from ..backends.registry import Autocast
 from ..compat.autograd import free_without_recursion, next_sequence_nr
 from ..compat.tensors import alias, is_freed, is_shared, on_storage, version
 from .backward import Backward, Save
-from .guard import State, plan_fits
+from .evictor import Reservation, State, plan_fits
 from .path import Path
 from .replay import restore
 from .tape import STILL_HELD, Loan, Tape
 from .values import RECOMPUTED, Offloaded, Op, Packed, Value
 
 # %% ../../nbs/source/07_graph/16_recording.ipynb #bfd542ca
-_THRASHING = 2  # replays under the guard, for each operator of the forward pass
+_THRASHING = 2  # replays under the evictor, for each operator of the forward pass
 _GROWN = 1.25  # times the planned pass's mean saved value: less may only be another path
 
 
@@ -71,9 +71,9 @@ class Recording:
 def _as_saved(save: Save, storage: torch.UntypedStorage, value: Value) -> Tensor:
     """A tensor on `storage`, with the version counter that autograd would look at."""
     tensor = on_storage(storage, value.layout)
-    if save.witness is None:
+    if save.version_alias is None:
         return tensor
-    twin = alias(save.witness)
+    twin = alias(save.version_alias)
     twin.data = tensor
     return twin
 
@@ -121,6 +121,17 @@ def _path_taken(tape: Tape, saves: list[Save]) -> Path:
     return Path([op.operator for op in cursor.ops], cursor.boundaries, taken, cursor.saves)
 
 
+# %% ../../nbs/source/07_graph/16_recording.ipynb #f39a2ea1
+def _take_size(reservation: Reservation, values: Sequence[Value], saves: int) -> None:
+    """Tell from its `values` how much larger a pass is than the planned one."""
+    if (limit := reservation.limit) is not None:
+        largest = max([v.nbytes for v in values if not v.external] + [1]) / limit.step.largest
+        reservation.size, reservation.scale = sorted([reservation.size, largest])
+        # Its largest value may be one that never changes, such as a cast of a weight.
+        if (growth := reservation.saved / max(saves, 1) / limit.step.mean) > _GROWN:
+            reservation.scale = max(reservation.scale, growth)
+
+
 # %% ../../nbs/source/07_graph/16_recording.ipynb #0c104d41
 def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) -> Recording:
     """Take stock at the end of the forward pass. If `cautious`, autocast may outlast the step."""
@@ -131,17 +142,13 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
         if save.value not in casts:
             _keep_what_is_held(tape, save)
     saved = {save.value for save in saves if save.value is not None}
-    path, claim = _path_taken(tape, saves), tape.claim
-    tape.backward.wary = cursor.checking or not claim.backend.runs_ahead
-    claim.position, claim.replays_left = cursor.count, _THRASHING * cursor.count
-    if claim.guarded or claim.limit is None:
-        claim.saved = sum(value.nbytes for value in saved)
-    if claim.limit is not None and not claim.measured and (storages.numbered or claim.guarded):
-        largest = max([v.nbytes for v in storages.values if not v.external] + [1])
-        claim.size, claim.scale = sorted([claim.size, largest / claim.limit.step.largest])
-        # Its largest value may be one that never changes, such as a cast of a weight.
-        if (growth := claim.saved / max(len(saved), 1) / claim.limit.step.mean) > _GROWN:
-            claim.scale = max(claim.scale, growth)
+    path, reservation = _path_taken(tape, saves), tape.reservation
+    tape.backward.wary = cursor.checking or not reservation.backend.runs_ahead
+    reservation.position, reservation.replays_left = cursor.count, _THRASHING * cursor.count
+    if reservation.evicting or reservation.limit is None:
+        reservation.saved = sum(value.nbytes for value in saved)
+    if not reservation.measured and (storages.numbered or reservation.evicting):
+        _take_size(reservation, storages.values, len(saved))
     for value in storages.values if cursor.checking else ():
         # What is rebuilt from it is checked. Another library's operator is to be named, though.
         if value not in saved and not (value.recipe and value.recipe.operator.foreign):
@@ -190,24 +197,25 @@ def rebuild_kept(recording: Recording, schedule: Schedule) -> None:
 
 # %% ../../nbs/source/07_graph/16_recording.ipynb #6fe4f8bc
 def follow(recording: Recording, schedule: Schedule) -> None:
-    """Catch up with a new `schedule` if there is room, and leave the rest to the guard if not."""
-    claim = recording.backward.claim
-    claim.limit, claim.measured, claim.size, claim.scale = schedule.limit, True, 1.0, 1.0
-    claim.withheld, claim.trusted = 0, schedule.limit is not None and schedule.limit.is_loose
-    guarded = schedule.limit is not None and not plan_fits(claim)
-    for index, cut in schedule.cuts.items() if schedule.exact else ():
+    """Catch up with a new `schedule` if there is room, and leave the rest to the evictor if not."""
+    reservation = recording.backward.reservation
+    reservation.limit, reservation.measured, reservation.withheld = schedule.limit, True, 0
+    reservation.size = reservation.scale = 1.0
+    reservation.trusted = schedule.limit is not None and schedule.limit.is_loose
+    evicting = schedule.limit is not None and not plan_fits(reservation)
+    for index, cut in schedule.forward_chunks.items() if schedule.exact else ():
         if recording.ops[index].func is not None:
-            recording.ops[index].cut(cut)
+            recording.ops[index].run_in_chunks(cut)
     freed = any(is_freed(weight.data) for op in recording.ops for weight in op.weights)
-    guarded |= freed and schedule.limit is not None
-    if not guarded:
+    evicting |= freed and schedule.limit is not None
+    if not evicting:
         rebuild_kept(recording, schedule)
-        guarded = any(v.policy is OFFLOAD and v.store is RECOMPUTED for v in recording.values)
-    claim.enter(State.GUARDED if guarded else State.PLANNED)
-    if guarded or not claim.alone:
+        evicting = any(v.policy is OFFLOAD and v.store is RECOMPUTED for v in recording.values)
+    reservation.enter(State.EVICTING if evicting else State.PLANNED)
+    if evicting or not reservation.alone:
         for value in recording.values:
             if value.store.tensor is not None and not value.external:
-                claim.count(value.store.tensor)
+                reservation.count(value.store.tensor)
 
 
 # %% ../../nbs/source/07_graph/16_recording.ipynb #66e0a2df
@@ -239,8 +247,8 @@ def _queue(stores: list[Offloaded], backward: Backward) -> None:
 def seal(recording: Recording, schedule: Schedule) -> None:
     """Give each value its policy, and leave the pass waiting for its backward pass."""
     fetched, policies, backward = {}, schedule.policies, recording.backward
-    backward.substitutes = {recording.nodes.start + n: s for n, s in schedule.substitutes.items()}
-    held = backward.claim.held = []
+    backward.chunks = {recording.nodes.start + n: s for n, s in schedule.backward_chunks.items()}
+    held = backward.reservation.held = []
     _queue([value.store for value in recording.values if type(value.store) is Offloaded], backward)
     for value in recording.values:
         if (tensor := (store := value.store).tensor) is not None:
@@ -251,7 +259,7 @@ def seal(recording: Recording, schedule: Schedule) -> None:
             if not store.copied and (value.external or exposed):
                 backward.externals[id(value.origin())] = weakref.ref(value)
         elif store is not RECOMPUTED:
-            backward.claim.ledger.add(store, store.nbytes)
+            backward.reservation.ledger.add(store, store.nbytes)
             fetched[value] = _fetch_later(value)
         elif (policy := policies.get(value.index)) is None:
             shared = value.readers > 1 or value in recording.saved
@@ -261,6 +269,6 @@ def seal(recording: Recording, schedule: Schedule) -> None:
     for save in recording.saves if fetched else ():
         if save.signs_only and save.value in fetched:
             save.value = fetched[save.value]
-    if not backward.claim.alone:
-        backward.claim.tally()
+    if not backward.reservation.alone:
+        backward.reservation.tally()
     backward.expect()

@@ -18,7 +18,7 @@ from ..compat.tensors import copy_of, tensors_in, version
 from ..errors import CheckpointError
 from ..operators.facts import normalize_in_place
 from .checksums import Pair, checksum, compare
-from .guard import Claim, give_way, make_room, needs_of
+from .evictor import Reservation, give_way, make_room, needs_of
 from .schedule import OFFLOAD, PACK, RECOMPUTE_EACH_USE
 from .values import STEPPED, Kept, Op, Value, resolve
 
@@ -74,26 +74,29 @@ def recipes_for(targets: Iterable[Value]) -> tuple[list[Op], dict[Value, int]]:
 
 
 # %% ../../nbs/source/07_graph/04_replay.ipynb #b793702b
-def _guarded_call(op: Op, bases: dict[Value, Tensor], claim: Claim, todo: list[Op]) -> Any:
+def _call_with_room(
+    op: Op, bases: dict[Value, Tensor], reservation: Reservation, todo: list[Op]
+) -> Any:
     """Run `op` once there is room, and once more if the device says that there was none."""
 
     def spared() -> set[Value]:
         return {source for each in (op, *todo) for source in each.inputs}
 
-    if claim.limit is not None:
-        need = needs_of(claim, claim.block).carried + needs_of(claim, op.block).forward
-        make_room(claim, claim.scaled(need), spared)
-        claim.replays_left -= 1
+    if reservation.limit is not None:
+        carried = needs_of(reservation, reservation.block).carried
+        need = carried + needs_of(reservation, op.block).forward
+        make_room(reservation, reservation.scaled(need), spared)
+        reservation.replays_left -= 1
     failures = len(op.backend.failures)
     try:
         results = op.call(bases)
     except RuntimeError as error:
         retry = op.target is None and op.backend.is_out_of_memory(error)
-        if not (retry and give_way(claim, failures, spared)):
+        if not (retry and give_way(reservation, failures, spared)):
             raise
         results = op.call(bases)
     for tensor in tensors_in(results):
-        claim.count(tensor)
+        reservation.count(tensor)
     return results
 
 
@@ -103,11 +106,11 @@ def _run(
     scratch: dict[Value, Tensor],
     reads: dict[Value, int],
     on_hold: OnHold | None,
-    guard: Claim | None,
+    evictor: Reservation | None,
     todo: list[Op],
 ) -> None:
     for weight in op.weights:
-        if version(weight.witness) != weight.version:
+        if version(weight.version_alias) != weight.version:
             _refuse_changed(weight.data.shape, op.block, weight.version == STEPPED)
         if not weight.data.untyped_storage().nbytes() and weight.data.numel():
             raise CheckpointError(_FREED.format(op.block))
@@ -122,15 +125,11 @@ def _run(
             bases[source] = _stored(source)
     if (target := op.target) is not None and (target.store.tensor is not None or target in scratch):
         bases[target] = copy_of(bases[target])  # the old value is still wanted
-    if (
-        (spare := op.spare)
-        and guard is None
-        and spare.store.tensor is None
-        and spare not in scratch
-    ):
+    spare = op.spare if evictor is None else None
+    if spare and spare.store.tensor is None and spare not in scratch:
         made = normalize_in_place(*resolve(op.args, bases))
     else:
-        made = op.call(bases) if guard is None else _guarded_call(op, bases, guard, todo)
+        made = op.call(bases) if evictor is None else _call_with_room(op, bases, evictor, todo)
     results = tensors_in(made) if target is None else [bases[target]]
     for meter in () if op.backend.runs_ahead else counting.meters:
         meter.count_op(op.operator.name, resolve(op.args[:2], bases), results)
@@ -149,10 +148,10 @@ def _run(
             value.put_away(value.policy, tensor)
         elif on_hold is not None and value.policy is not RECOMPUTE_EACH_USE:
             value.store = Kept(tensor, False, version(tensor))
-            if guard is None:
+            if evictor is None:
                 value.recipe = None  # so that what it was made from can die
             else:
-                guard.held.append(reference)
+                evictor.held.append(reference)
             on_hold(tensor)
             reads.pop(value, None)
         if value in reads:
@@ -161,7 +160,10 @@ def _run(
 
 # %% ../../nbs/source/07_graph/04_replay.ipynb #8ed1f27a
 def _replay(
-    todo: list[Op], reads: dict[Value, int], on_hold: OnHold | None, guard: Claim | None = None
+    todo: list[Op],
+    reads: dict[Value, int],
+    on_hold: OnHold | None,
+    evictor: Reservation | None = None,
 ) -> dict[Value, Tensor]:
     scratch: dict[Value, Tensor] = {}
     with guards.as_recorded, no_torch_function():
@@ -170,19 +172,21 @@ def _replay(
             op = todo.pop()
             if op.flags is None or op.flags is in_force or op.flags == op.backend.flags.read():
                 in_force = op.flags
-                _run(op, scratch, reads, on_hold, guard, todo)
+                _run(op, scratch, reads, on_hold, evictor, todo)
             else:
                 with op.backend.flags.using(op.flags):
-                    _run(op, scratch, reads, on_hold, guard, todo)
+                    _run(op, scratch, reads, on_hold, evictor, todo)
     return scratch
 
 
 # %% ../../nbs/source/07_graph/04_replay.ipynb #4ca7a020
-def rebuild(value: Value, on_hold: OnHold | None = id, guard: Claim | None = None) -> Tensor:
+def rebuild(
+    value: Value, on_hold: OnHold | None = id, evictor: Reservation | None = None
+) -> Tensor:
     """A tensor that holds `value`. `on_hold` sees those that stay; with `None`, none does."""
     todo, reads = recipes_for([value])
     reads[value] = 1
-    scratch = _replay(todo, reads, on_hold, guard)
+    scratch = _replay(todo, reads, on_hold, evictor)
     return scratch[value] if value in scratch else _stored(value)
 
 
@@ -192,4 +196,4 @@ def restore(values: Iterable[Value]) -> None:
     recipes = {value: value.recipe for value in values}
     _replay(*recipes_for(recipes), on_hold=id)
     for value, recipe in recipes.items():
-        value.recipe = recipe  # the guard may yet want to drop it
+        value.recipe = recipe  # the evictor may yet want to drop it

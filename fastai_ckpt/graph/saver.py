@@ -31,7 +31,7 @@ from fastai_ckpt.compat.tensors import (
     layout_of,
     on_storage,
     version,
-    witness,
+    version_alias,
 )
 
 from ..backends.registry import is_plain
@@ -69,9 +69,7 @@ def _comes_back_itself(tensor: Tensor) -> bool:
 def _may_hold_its_saver(tensor: Tensor) -> bool:
     """A custom function's node, or that of a write through a view, is not always the newest."""
     node = tensor.grad_fn
-    return node is not None and (
-        sequence_nr(node) == next_sequence_nr() - 1 or not is_builtin(node)
-    )
+    return bool(node) and (sequence_nr(node) == next_sequence_nr() - 1 or not is_builtin(node))
 
 
 # %% ../../nbs/source/07_graph/14_saver.ipynb #ff7b882e
@@ -102,12 +100,12 @@ def _pack_deferred(tape: Tape, tensor: Deferred, pack: Callable[[Tensor], Save])
 
 # %% ../../nbs/source/07_graph/14_saver.ipynb #637459dc
 def _count_while_dormant(tape: Tape, tensor: Tensor) -> None:
-    claim = tape.claim
+    reservation = tape.reservation
     if has_storage(tensor) and not is_weight(tensor):
-        claim.count(tensor)
-    if claim.ledger.bytes > tape.dormant:
-        tape.dormant = claim.reserved_bytes = 0
-        claim.unforeseen += claim.ledger.bytes
+        reservation.count(tensor)
+    if reservation.ledger.bytes > tape.dormant:
+        tape.dormant = reservation.reserved_bytes = 0
+        reservation.unforeseen += reservation.ledger.bytes
         tape.cursor.presumed = True  # a plan for half a pass must serve only once
         tape.leave_path()
 
@@ -146,7 +144,7 @@ def _move(
                 save.fetch = save.fetch or moved.itself
             elif held is not None and held.untyped_storage() is storage:
                 save.fetch = functools.partial(moved.fetch, layout_of(held))
-                save.tensor, save.witness = None, witness(held)
+                save.tensor, save.version_alias = None, version_alias(held)
 
 
 # %% ../../nbs/source/07_graph/14_saver.ipynb #9e3a55a0
@@ -195,9 +193,8 @@ class Saver:
             return None
         made = sequence_nr(maker) >= tape.first_node and not is_replication(maker)
         # A backward pass gets a view of a weight back as a tensor that has no base.
-        if not (made and is_plain(tensor)) or tape.backward.weights.include(
-            tensor.untyped_storage()
-        ):
+        weights = tape.backward.weights
+        if not (made and is_plain(tensor)) or weights.include(tensor.untyped_storage()):
             return None
         (value := tape.storages.add(tensor)).reason = "its operator ran unobserved"
         tape.place(value, tensor)
@@ -209,13 +206,13 @@ class Saver:
             tape.storages.keep(value, tensor, "it is used on a side stream")
         save = Save(tape.backward, cursor.block)
         save.value, save.layout = value, tape.storages.use(value, tensor)
-        save.witness, save.version = witness(tensor), version(tensor)
+        save.version_alias, save.version = version_alias(tensor), version(tensor)
         save.original, save.position = weakref.ref(tensor), cursor.count
-        if (claim := tape.claim).guarded and value not in tape.saves.of:
-            claim.saved += value.nbytes
+        if (reservation := tape.reservation).evicting and value not in tape.saves.of:
+            reservation.saved += value.nbytes
             if tape.path is None and value.store is RECOMPUTED:
                 value.hold(tensor)
-                claim.held.append(weakref.ref(value))
+                reservation.held.append(weakref.ref(value))
         save.read_before, save.saved_before = value.read_outside, value in tape.saves.of
         tape.saves.add(save, value)
         if value.store.tensor is None and value.checked:
@@ -232,9 +229,8 @@ class Saver:
                 _becomes_weight(self._tape, data)
                 if (tensor.device, tensor.dtype) != (data.device, data.dtype):
                     self._tape.outside_writes += 1
-                    _move(
-                        self._tape, self._known, tensor, data, self._of_weights.pop(id(tensor), [])
-                    )
+                    saves = self._of_weights.pop(id(tensor), [])
+                    _move(self._tape, self._known, tensor, data, saves)
             elif storages.find(data) is None and data.numel() > tensor.numel():
                 storages.add(data).reason = "it is a gathered weight"
         if is_dense(tensor) and (value := storages.find(tensor)):
@@ -259,9 +255,7 @@ def _worth_holding(tape: Tape, target: Value) -> set[Value]:
     entering = {value for op in recipes for value in op.inputs if value.block != op.block}
     nearby = {ref() for op in recipes if op.block == target.block for _, ref in op.outputs}
     wanted = {target, *entering, *[value for value in nearby if value in tape.saves.of]}
-    return {
-        value for value in wanted if value and value.origin() is None and value.store.tensor is None
-    }
+    return {v for v in wanted if v and v.origin() is None and v.store.tensor is None}
 
 
 # %% ../../nbs/source/07_graph/14_saver.ipynb #67eb6ab1
@@ -306,7 +300,7 @@ class InnerBackward:
         for each in tape.storages.values:
             each.policy = RECOMPUTE_ONCE if each in stores else RECOMPUTE_EACH_USE
         with unobserved():
-            tensor = rebuild(value, guard=tape.claim)
+            tensor = rebuild(value, evictor=tape.reservation)
         for each, store in stores.items():
             if each.store.tensor is not None:
                 tape.storages.lend(each, each.store.tensor)

@@ -93,7 +93,7 @@ class Policy(enum.IntEnum):
 
 # %% ../../nbs/source/07_graph/00_schedule.ipynb #1c8a0354
 KEEP, PACK, OFFLOAD, RECOMPUTE_ONCE, RECOMPUTE_EACH_USE = Policy
-# For each moment: its block, whether it is in the backward pass, plain training's bytes, and ours
+# For each time step: its block, whether it is a backward one, plain training's bytes, and ours
 Timeline = Sequence[tuple[str, bool, int, int]]
 Substitute = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # runs an operator its own way
 
@@ -119,9 +119,9 @@ class Schedule:
 
     policies: dict[int, Policy] = field(default_factory=dict)
     sizes: dict[int, int] = field(default_factory=dict)  # of the values that they were chosen for
-    substitutes: dict[int, Substitute] = field(default_factory=dict)  # by node, from the first
-    cuts: dict[int, Substitute] = field(default_factory=dict)  # by op of the forward pass
-    limit: Limit | None = None  # for the guard, when the policies alone don't keep it
+    backward_chunks: dict[int, Substitute] = field(default_factory=dict)  # by node, from the first
+    forward_chunks: dict[int, Substitute] = field(default_factory=dict)  # by op of the forward pass
+    limit: Limit | None = None  # for the evictor, when the policies alone don't keep it
     replan: "Callable[[int], Schedule | None] | None" = None  # for a lower peak, if there is a way
     exact: bool = True  # its cuts have the bits of the whole, so they may replay a whole op
     idle: bool = False  # it has nothing to drop, so a steady step can take shortcuts in any case

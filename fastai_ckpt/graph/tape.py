@@ -47,7 +47,7 @@ from ..compat.modules import buffer_tables
 from ..operators.facts import Args, Operator
 from ..operators.repeating import RandomState
 from .backward import Backward, SaveLog
-from .guard import Claim, State, make_room, needs_of, outgrows_plan
+from .evictor import Reservation, State, make_room, needs_of, outgrows_plan
 from .path import Cursor, Path, Shortcuts
 from .schedule import KEEP, OFFLOAD, PACK, Schedule
 from .values import RECOMPUTED, Kept, Op, Value
@@ -133,11 +133,8 @@ class Storages:
             value.hold(tensor)  # earlier recipes read it with the layout that it has
         elif value.store.tensor is None:
             value.layout, small = layout_of(tensor), value.external and value.nbytes <= SMALL
-            copied = (
-                small
-                and not (tensor.requires_grad or is_weight(tensor))
-                and value not in self.inputs
-            )
+            learns = tensor.requires_grad or is_weight(tensor)
+            copied = small and not learns and value not in self.inputs
             value.store = Kept(copy_of(alias(tensor)) if copied else alias(tensor), copied)
 
     def keep_inputs(self, tensors: Iterable[Tensor]) -> None:
@@ -149,9 +146,8 @@ class Storages:
     def use(self, value: Value, tensor: Tensor) -> Layout:
         """Make sure that `value` can be had in the backward pass. Return how `tensor` reads it."""
         cursor, layout = self._cursor, layout_of(tensor)
-        if value.recipe is None or not (
-            value.segment == cursor.segment or cursor.encloses(value.segment)
-        ):
+        in_reach = value.segment == cursor.segment or cursor.encloses(value.segment)
+        if value.recipe is None or not in_reach:
             self.keep(value, tensor)
         cursor.trail.append(value.index)
         return value.layout if layout == value.layout else layout
@@ -238,14 +234,15 @@ class Scratch:
                 for ledger in (self.computed, self.workspace):
                     ledger.add(storage, storage.nbytes() * (not operator.scratch))
 
+    def note_recorded(self, result: object) -> None:
+        """A call that is recorded has returned `result`."""
+        for tensor in filter(is_plain, tensors_in(result)):
+            self.workspace.add(tensor.untyped_storage(), tensor.nbytes)
+
     def alive(self) -> list[Tensor]:
         """The bytes of each storage that is left."""
-        storages = [reference() for reference in self._made.values()]
-        return [
-            on_storage(each, (torch.uint8, 0, (each.nbytes(),), (1,)))
-            for each in storages
-            if each is not None
-        ]
+        storages = [each for ref in self._made.values() if (each := ref()) is not None]
+        return [on_storage(each, (torch.uint8, 0, (each.nbytes(),), (1,))) for each in storages]
 
 
 # %% ../../nbs/source/07_graph/08_tape.ipynb #d21885f3
@@ -260,11 +257,8 @@ def _joined(buffers: list[Tensor | None]) -> list[tuple[list[Tensor], Tensor]]:
         if type(each) is Tensor and (dim := each.dim()) < 2 and each.numel() <= _SMALL:
             groups[dim, each.dtype, each.device, each.layout].append(each)
     with unobserved(), torch.no_grad():
-        return [
-            (group, torch.cat(group) if group[0].dim() else torch.stack(group))
-            for group in groups.values()
-            if is_plain(group[0])
-        ]
+        plain = [group for group in groups.values() if is_plain(group[0])]
+        return [(each, torch.cat(each) if each[0].dim() else torch.stack(each)) for each in plain]
 
 
 # %% ../../nbs/source/07_graph/08_tape.ipynb #dab7167a
@@ -311,9 +305,8 @@ class UndoLog:
             for tensor, original in self._originals.values():
                 tensor.untyped_storage().copy_(original.untyped_storage())
             for tensor, original in self._small_originals():
-                on_storage(tensor.untyped_storage(), layout_of(tensor)).copy_(
-                    original.view_as(tensor)
-                )
+                twin = on_storage(tensor.untyped_storage(), layout_of(tensor))
+                twin.copy_(original.view_as(tensor))
         for state in reversed(self.random_states):
             state.restore()
         for table, before in self._buffers:
@@ -333,7 +326,10 @@ class Tape:
     """One forward pass. For as long as it keeps to `path`, its values follow `schedule`."""
 
     def __init__(
-        self, path: Path | None = None, schedule: Schedule | None = None, claim: Claim | None = None
+        self,
+        path: Path | None = None,
+        schedule: Schedule | None = None,
+        reservation: Reservation | None = None,
     ) -> None:
         self.path, self.schedule = path, schedule or Schedule()
         self.known: Container[Operator] = ()  # operators that need no checks on another path
@@ -343,9 +339,9 @@ class Tape:
         self.scratch: Scratch | None = None  # while a custom function runs
         self.replays_functions = False  # the user has declared those that are called now pure
         self.outside_writes = 0  # to tensors that are older than it; a move of a weight is one
-        self.cursor, self.backward = Cursor(), Backward(claim)
+        self.cursor, self.backward = Cursor(), Backward(reservation)
         self.storages, self.saves = Storages(self.cursor), SaveLog()
-        self.claim, self.drops = self.backward.claim, Drops()
+        self.reservation, self.drops = self.backward.reservation, Drops()
         self.undo_log: UndoLog | None = None
         self.modes = 0  # dispatch modes that were active before it began, as they will be later
         self.first_node, self.segment = next_sequence_nr(), 0
@@ -371,9 +367,9 @@ class Tape:
         if cursor.segment != self.segment and not (self.saves.of or self.backward.bookmarks):
             self.segment = cursor.segment
             _release(() if self.skipping else self.storages.current.values())
-        if (claim := self.claim).guarded:
-            claim.position = cursor.count
-            make_room(claim, claim.scaled(needs_of(claim, cursor.block).forward))
+        if (reservation := self.reservation).evicting:
+            reservation.position = cursor.count
+            make_room(reservation, reservation.scaled(needs_of(reservation, cursor.block).forward))
         cursor.trail.append(operator)
         freed, place = len(self.storages.freed), cursor.count - cursor.block_start
         return Op(operator, cursor.count, cursor.block, freed, place)
@@ -384,45 +380,41 @@ class Tape:
 
     def place(self, value: Value, tensor: Tensor) -> None:
         """Keep, pack or offload a new value if the schedule says so."""
-        claim, size = self.claim, self.schedule.sizes.get(value.index, value.nbytes)
-        if claim.guarded:
-            claim.count_new(value)
-        if self.path is not None and size != value.nbytes:
-            self.resize(value.nbytes / max(size, 1))
+        reservation, size = self.reservation, self.schedule.sizes.get(value.index, value.nbytes)
+        if reservation.evicting:
+            reservation.count_new(value)
+        resized = self.path is not None and size != value.nbytes
+        if resized and outgrows_plan(reservation, value.nbytes / max(size, 1)):
+            self.start_evicting()
         policy = self.schedule.policies.get(value.index) if self.path and value.recipe else None
         if policy is KEEP:
             value.hold(tensor)
-            claim.held.append(weakref.ref(value))
+            reservation.held.append(weakref.ref(value))
         elif policy is PACK or policy is OFFLOAD:
             value.put_away(policy, tensor)
-            claim.ledger.add(value.store, value.store.nbytes)
+            reservation.ledger.add(value.store, value.store.nbytes)
             if policy is OFFLOAD and value.store is RECOMPUTED:  # the plan has counted on it
-                self.guard(measured=False)
+                self.start_evicting(measured=False)
 
-    def resize(self, growth: float) -> None:
-        """Some value is `growth` times its planned size."""
-        if outgrows_plan(self.claim, growth):
-            self.guard()
-
-    def guard(self, measured: bool = True) -> None:
+    def start_evicting(self, measured: bool = True) -> None:
         """The plan alone may not keep the limit from here on. The pass may not be as `measured`."""
         self.skipping = False
-        (claim := self.claim).measured &= measured
-        if claim.limit is not None and not claim.guarded:
-            claim.enter(State.GUARDED)
-            claim.saved = sum(value.nbytes for value in self.saves.of)
+        (reservation := self.reservation).measured &= measured
+        if reservation.limit is not None and not reservation.evicting:
+            reservation.enter(State.EVICTING)
+            reservation.saved = sum(value.nbytes for value in self.saves.of)
             for value in self.storages.values:
-                claim.count_new(value)
+                reservation.count_new(value)
 
     def leave_path(self) -> None:
         """The forward pass is not the planned one."""
-        self.path, self.claim.trusted = None, False
+        self.path, self.reservation.trusted = None, False
         self.cursor.detour()
-        self.guard(measured=False)
+        self.start_evicting(measured=False)
 
     def release(self) -> None:
         """Let go of everything, so that only what autograd's saves lead to stays alive."""
         self.cursor.ops.clear()
         self.storages.clear()
         self.saves, self.undo_log, self.backward = SaveLog(), None, Backward()
-        self.claim = self.backward.claim
+        self.reservation = self.backward.reservation

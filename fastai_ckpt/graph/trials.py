@@ -26,7 +26,7 @@ from ..operators.purity import bar, barred
 from ..operators.repeating import RandomState, copy_of_generator
 from .checksums import checksum, differ
 from .deferring import Deferral
-from .guard import give_way
+from .evictor import give_way
 from .recipes import backend_of_call, is_by_product, with_blanks
 from .tape import Tape
 from .values import Op, resolve
@@ -175,9 +175,10 @@ def make_way_after(
         return False
     if written and log is None:
         return False
-    tape.guard()
+    tape.start_evicting()
     # Room comes first, since finding out whether the op has written anything takes a little.
-    return give_way(tape.claim, failures) and (log is None or all(map(log.is_unchanged, written)))
+    made_room = give_way(tape.reservation, failures)
+    return made_room and (log is None or all(map(log.is_unchanged, written)))
 
 
 # %% ../../nbs/source/07_graph/12_trials.ipynb #1854012c
@@ -208,9 +209,8 @@ class Checks:
         wanted = (self._trying and learning) or not (op.operator.common or op.operator.random)
         if op.func is None or not (wanted or op.backend.untried):
             return False
-        if op.operator.in_place and not (
-            op.backend.untried and op.operator.random and not op.target
-        ):
+        fills = op.backend.untried and op.operator.random and not op.target
+        if op.operator.in_place and not fills:
             return False
         # There may be room for only one copy of the logits.
         if not op.operator.foreign and any(map(self._deferral.is_logits, tensors_in(result))):

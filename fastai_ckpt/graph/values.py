@@ -41,7 +41,7 @@ from fastai_ckpt.compat.tensors import (
     layout_of,
     on_storage,
     version,
-    witness,
+    version_alias,
 )
 
 from ..backends.base import Backend
@@ -143,7 +143,7 @@ class Weight:
     """A parameter, or a view of one, as a recipe read it."""
 
     data: Tensor  # unaffected by `parameter.data = ...`
-    witness: Tensor
+    version_alias: Tensor
     version: int
     owner: "weakref.ref[Tensor]"  # the parameter
     fetch: Callable[[], Tensor] | None = None  # if that has moved; `data` then has only its shape
@@ -204,9 +204,8 @@ class Weights:
         if type(tensor) is nn.Parameter:
             weight = Weight(tensor.data, tensor, version(tensor), weakref.ref(tensor))
         else:  # a view would hold its graph, and that could hold us
-            weight = Weight(
-                twin := alias(tensor), twin, version(twin), weakref.ref(base_of(tensor))
-            )
+            twin = alias(tensor)
+            weight = Weight(twin, twin, version(twin), weakref.ref(base_of(tensor)))
         self._unsorted.append(weight)
         return weight
 
@@ -230,18 +229,16 @@ class Weights:
                 copy = storage.clone()
             self.rescued_bytes += copy.nbytes()
             for weight in readers:
-                weight.data = weight.witness = on_storage(copy, layout_of(weight.data))
-                weight.version = version(weight.witness)
+                weight.data = weight.version_alias = on_storage(copy, layout_of(weight.data))
+                weight.version = version(weight.version_alias)
 
     def let_go(self, parameter: Tensor, moved: "Moved") -> None:
         """`parameter` is giving up its memory, so its readers must not hold that."""
         self.moved_bytes[moved.block] += parameter.nbytes
         for weight in self._take(parameter.untyped_storage()):
             weight.fetch = functools.partial(moved.fetch, layout_of(data := weight.data))
-            weight.data, weight.witness = (
-                data.new_empty(()).expand_as(data),
-                witness(weight.witness),
-            )
+            weight.data = data.new_empty(()).expand_as(data)
+            weight.version_alias = version_alias(weight.version_alias)
 
     def mark_if_stepped(self, storage: torch.UntypedStorage) -> None:
         """A write to a weight that has a gradient is an update, for which we won't copy a model."""
@@ -269,7 +266,7 @@ class Weights:
 #    of its dropped inputs (graph/replay.py), and queues a comparison of the checksums.
 # 6. References point only backwards: from a save to its value, from that to its recipe, and on to
 #    the recipe's inputs. So each value is freed by its reference count, after its last reader.
-#    A kept value remembers its recipe only for as long as the guard may want to drop it.
+#    A kept value remembers its recipe only for as long as the evictor may want to drop it.
 #
 # A steady pass does 1 to 4 only for the values that its plan replays (graph/path.py). Any other
 # tensor is simply held, by autograd or by the recipe that reads it.
@@ -426,7 +423,7 @@ class Op:
     watched: bool = False  # a steady pass has to record it, since work is deferred just before it
     tried: bool = False  # it was run a second time, to see whether it repeats
 
-    def cut(self, substitute: Substitute) -> None:
+    def run_in_chunks(self, substitute: Substitute) -> None:
         """Have `substitute` run it, now and in any replay."""
         whole = self.operator.func
         self.func = lambda *args: substitute(whole, args, {})

@@ -45,7 +45,7 @@ def copy_snapshots(tape: Tape, value: Value) -> None:
         tape.place(new, copy)
         tape.saves.of[new] = list(map(weakref.ref, snapshots))
         for save in snapshots:
-            save.value, save.witness = new, None
+            save.value, save.version_alias = new, None
 
 
 # %% ../../nbs/source/07_graph/09_writes.ipynb #1bac87ea
@@ -209,11 +209,8 @@ class UnseenWrites:
         tape, value = self._tape, self._tape.storages.on(storage)
         if value is None or (op := value.recipe) is None or value.store.tensor is not None:
             return False
-        if (
-            tensors_sharing(storage)
-            or not tape.saves.saves_of(value)
-            or (value, storage) in self._written
-        ):
+        in_use = tensors_sharing(storage) or (value, storage) in self._written
+        if in_use or not tape.saves.saves_of(value):
             return True
         if value.checksum is None:
             value.checksum = value.checksum_on(storage)

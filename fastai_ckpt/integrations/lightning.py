@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..compat.modules import children_of, compiled_call
 from ..compat.patches import wrap_method
-from ..measure.optimizers import measure_optimizer, torch_state
+from ..measure.workload import measure_optimizer, torch_state
 from ..optimizers.offload import offloads_of
 from ..planning.cost_model import OptimizerMemory
 from ..runtime.checkpointer import decline, expect_state
@@ -58,18 +58,14 @@ class GradientCheckpointCallback(LoopCallback, Callback):
     def _measure_optimizer(optimizers: Any) -> OptimizerMemory:
         """The needs of the greediest of `optimizers`, and the state that they all hold."""
         needs = max(map(measure_optimizer, optimizers or [None]), key=lambda each: each.state)
-        return replace(
-            needs,
-            present=lambda: [tensor for each in optimizers for tensor in torch_state(each)],
-            offloads=offloads_of(optimizers),
-        )
+        needs = replace(needs, offloads=offloads_of(optimizers))
+        return replace(needs, present=lambda: [t for each in optimizers for t in torch_state(each)])
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         def load(_: object, checkpoint: dict[str, Any]) -> None:
             patch.remove()  # Lightning's own would move all the state to the device
-            for optimizer, state in zip(
-                trainer.optimizers, checkpoint["optimizer_states"], strict=False
-            ):
+            states = checkpoint["optimizer_states"]
+            for optimizer, state in zip(trainer.optimizers, states, strict=False):
                 optimizer.load_state_dict(state)
 
         offloads = offloads_of(trainer.optimizers) if self._on else []
@@ -81,9 +77,8 @@ class GradientCheckpointCallback(LoopCallback, Callback):
         automatic = module.automatic_optimization
         training = loops.automatic_optimization if automatic else loops.manual_optimization
         wrap_method(training, "run", functools.partial(self._train, trainer, module), stack)
-        validate = functools.partial(
-            self._validate, module, (), "Lower the batch size of its loader."
-        )
+        fix = "Lower the batch size of its loader."
+        validate = functools.partial(self._validate, module, (), fix)
         wrap_method(loops.val_loop, "run", validate, stack)
 
     def on_train_end(self, *_: Any) -> None:

@@ -28,15 +28,13 @@ from ..backends.instruments import Meter, Residents
 from ..compat.patches import Patch
 from ..compat.tensors import held_tensors
 from ..graph.checksums import read_verdicts
-from ..measure.optimizers import measure_optimizer
-from ..measure.workload import Loop, Workload, held_by
-from ..module import CheckpointedForward
+from ..measure.workload import Loop, Workload, held_by, measure_optimizer
+from ..module import CheckpointedForward, meters_for
 from ..planning.cost_model import OptimizerMemory
 from ..report.history import History
 from ..report.plan import Plan
 from ..runtime.checkpointer import Checkpointer
 from ..runtime.forward_pass import beside_waiting
-from ..runtime.metering import meters_for
 from ..runtime.peaks import watching_validation
 from ..runtime.step import TrainingStep, this_thread, within
 from ..strategies.base import Strategy

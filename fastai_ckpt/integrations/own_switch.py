@@ -53,16 +53,15 @@ def _offloads(function: Any) -> bool:
 
 
 # %% ../../nbs/source/17_integrations/01_own_switch.ipynb #78fa1537
-def _why_left(module: nn.Module, modules: list[nn.Module]) -> str:
-    """How the function of `module` differs from a plain call, if it does. It has `modules`."""
+def _why_left(module: nn.Module) -> str:
+    """How the function of `module` differs from a plain call, if it does."""
     options = getattr(vars(module).get(_FUNCTION), "keywords", {})
     # The reentrant kind is the default. It cuts the graph, and sums gradients in another order.
     options = {**_NEUTRAL, "use_reentrant": True, **options}
     for name, neutral in _NEUTRAL.items():
         if options[name] is not neutral:
             return f"it has {name}={options[name]!r}"
-    tracks = any(vars(each).get("track_running_stats") and each.training for each in modules)
-    return "it updates a norm's running statistics twice" * tracks
+    return ""
 
 
 # %% ../../nbs/source/17_integrations/01_own_switch.ipynb #e4ab9978
@@ -119,10 +118,11 @@ def _unrecorded(own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 # %% ../../nbs/source/17_integrations/01_own_switch.ipynb #08a3e371
 def _switch_is_faster(running: ForwardPass, lags: list[bool]) -> bool:
-    tape, limit = running.tape, running.tape.claim.limit
-    if tape.cursor.checking or not (tape.claim.trusted and limit and lags) or lags[-1]:
+    tape, limit = running.tape, running.tape.reservation.limit
+    if tape.cursor.checking or not (tape.reservation.trusted and limit and lags) or lags[-1]:
         return False
-    return 2 * limit.step.peak <= tape.claim.cap and OFFLOAD not in tape.schedule.policies.values()
+    offloads = OFFLOAD in tape.schedule.policies.values()
+    return 2 * limit.step.peak <= tape.reservation.cap and not offloads
 
 
 # %% ../../nbs/source/17_integrations/01_own_switch.ipynb #72492798
@@ -190,10 +190,9 @@ class OwnSwitch:
     ) -> None:
         modules, replaced = running.workload.modules, []
         compiled = "the compiler has traced it" * any_compiled(modules)
-        has_norms = any("track_running_stats" in vars(module) for module in modules)
         for module in switched:
             reason = compiled or _STATEFUL * (id(module) in self.stateful)
-            if reason := reason or _why_left(module, all_modules(module) if has_norms else []):
+            if reason := reason or _why_left(module):
                 running.scheduler.warn_once(
                     "The model's own gradient checkpointing stays on, and fastai_ckpt covers only "
                     f"the rest of the step, since results would differ without it: {reason}."

@@ -64,6 +64,15 @@ def _networks_in(model: nn.Module) -> list[nn.Module]:
     return [model, *map(model.get_submodule, sorted(names))]
 
 
+# %% ../../nbs/source/17_integrations/02_transformers.ipynb #da85854d
+def _load(
+    callback: LoopCallback, trainer: Any, load: Callable[[Any], None], checkpoint: str | None
+) -> None:
+    if checkpoint and callback._on:
+        expect_state(callback.strategy, offloads_of([_optimizer_of(trainer)]))
+    load(checkpoint)
+
+
 # %% ../../nbs/source/17_integrations/02_transformers.ipynb #e947ab62
 class GradientCheckpointCallback(LoopCallback, TrainerCallback):
     """Checkpoints each training step of a `Trainer`, and adds `peak_mem` to its logs.
@@ -77,13 +86,8 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
 
     def on_init_end(self, *_: Any, **__: Any) -> None:
         trainer = _calling_trainer()  # no event fires before it resumes
-        load = functools.partial(self._load, weakref.proxy(trainer))
+        load = functools.partial(_load, self, weakref.proxy(trainer))
         wrap_method(trainer, "_load_optimizer_and_scheduler", load)
-
-    def _load(self, trainer: Any, load: Callable[[Any], None], checkpoint: str | None) -> None:
-        if checkpoint and self._on:
-            expect_state(self.strategy, offloads_of([_optimizer_of(trainer)]))
-        load(checkpoint)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, stack, self._switch = _calling_trainer(), self._begin_fit(), OwnSwitch()
@@ -105,14 +109,8 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
         self._end_fit()
 
     def _step(
-        self,
-        trainer: Any,
-        step: Callable[..., Tensor],
-        model: nn.Module,
-        inputs: Any,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Tensor:
+        self, trainer: Any, step: Any, model: nn.Module, inputs: Any, *args: Any, **kwargs: Any
+    ) -> Any:
         optimizer = _optimizer_of(trainer)
         holders = [each for each in vars(trainer).values() if isinstance(each, nn.Module | Tensor)]
         holders += trainer.callback_handler.callbacks

@@ -36,7 +36,7 @@ from ..compat.tensors import is_freed, layout_of, on_storage
 from ..graph.values import Blank, Op, Value, View, Weight, resolve
 from ..planning.cost_model import Packing
 from ..planning.progress import Progress
-from ..planning.timing import CALL_SECONDS
+from ..planning.simulate import CALL_SECONDS
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #673a3075
 _T = TypeVar("_T")
@@ -129,10 +129,8 @@ def _measure(key: Hashable, prepare: Callable[[], Callable[[], object]], bench: 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #6b4a4893
 def _zeros_for(value: Value) -> Tensor:
-    storage = torch.zeros(
-        value.nbytes, dtype=torch.uint8, device=value.backend.device
-    ).untyped_storage()
-    return on_storage(storage, value.layout)
+    flat = torch.zeros(value.nbytes, dtype=torch.uint8, device=value.backend.device)
+    return on_storage(flat.untyped_storage(), value.layout)
 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #768bfe21
@@ -182,9 +180,8 @@ def probe_op(op: Op, bench: Bench) -> Cost | None:
             zeros = [x.zero_() if isinstance(x, Tensor) else x for x in resolve(op.args, bases)]
             return lambda: op.operator.func(*zeros)
         named = {name: _with_weights(item) for name, item in (op.kwargs or {}).items()}
-        return functools.partial(
-            replace(op, args=_with_weights(list(op.args)), kwargs=named).call, bases
-        )
+        with_zeros = replace(op, args=_with_weights(list(op.args)), kwargs=named)
+        return functools.partial(with_zeros.call, bases)
 
     arguments = _signature([op.args, list((op.kwargs or {}).items()), op.flags])
     try:

@@ -43,9 +43,8 @@ def count_activations(recording: Recording) -> Tally:
             if value.store is RECOMPUTED and value.recipe not in replayed:
                 replayed.add(value.recipe)
                 needed.update(value.recipe.inputs)
-                tally.seconds[value.block] = (
-                    tally.seconds.get(value.block, 0) + value.recipe.seconds
-                )
+                so_far = tally.seconds.get(value.block, 0)
+                tally.seconds[value.block] = so_far + value.recipe.seconds
         elif value in needed and value.store.tensor is not None:
             kept = value.nbytes
             if value.reason not in ("", CHECKPOINT):

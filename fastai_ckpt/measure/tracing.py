@@ -13,18 +13,25 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
+
+from fastai_ckpt.measure.backward_profile import (
+    NodeProfile,
+    estimate_nodes,
+    estimate_ops,
+    profile_backward,
+)
 
 from ..backends.base import Backend
 from ..compat.tensors import bytes_of, is_shared
 from ..graph.checksums import checksum_bytes
 from ..graph.recording import Recording
 from ..graph.values import Op, Value
-from ..planning.cost_model import Activation, CostModel, Moment, Recipe, Split
+from ..planning.cost_model import Activation, Chunked, CostModel, Recipe, TimeStep
 from ..planning.progress import Progress
-from ..planning.timing import with_host
-from .chunks import Cutter
+from ..planning.simulate import with_host
+from .chunks import KernelTrial
 from .kernels import Bench, Cost, Kernel, on_bench, probe_op, probe_packing
-from .rehearsal import Rehearsed, estimate_nodes, estimate_ops, rehearse
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #c15a3b83
 _GENERATOR_STATES = 10_112  # bytes, for two
@@ -42,11 +49,8 @@ def _is_sketched(op: Op) -> bool:
 def _packable(recording: Recording) -> list[Value]:
     saved_whole = {save.value for save in recording.saves if not save.signs_only}
     for_signs = recording.saved - saved_whole
-    return [
-        value
-        for value in recording.values
-        if value.codec and value.recipe and (not value.codec.signs_only or value in for_signs)
-    ]
+    packable = [value for value in recording.values if value.codec and value.recipe]
+    return [v for v in packable if v in for_signs or not (v.codec and v.codec.signs_only)]
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #adfa8603
@@ -59,15 +63,15 @@ def _needs_two_samples(op: Op, made: list[Value]) -> bool:
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #3e58fe7d
-def _less(cutter: Cutter, results: int, exact: bool) -> Split | None:
-    """In the forward pass, a moment's burst doesn't include its `results`."""
-    split = cutter(exact)
-    return split and split._replace(burst=max(split.burst - results, 0))
+def _less(trial: KernelTrial, results: int, exact: bool) -> Chunked | None:
+    """In the forward pass, a time step's transient memory doesn't include its `results`."""
+    chunked = trial(exact)
+    return chunked and chunked._replace(transient=max(chunked.transient - results, 0))
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #bc30415e
 def _add_op(
-    costs: CostModel, op: Op, cost: Cost | None, made: list[Value], cutters: dict[str, Cutter]
+    costs: CostModel, op: Op, cost: Cost | None, made: list[Value], trials: dict[str, KernelTrial]
 ) -> None:
     activations = costs.activations
     made_bytes = sum(activations[value.index].nbytes for value in made)
@@ -84,29 +88,28 @@ def _add_op(
     for value in made:
         activations[value.index].batched = len(fixed) < len(sources) or not (sources or op.weights)
     weight_bytes = sum(value.nbytes for value in fixed) + bytes_of(w.data for w in op.weights)
-    seconds, remeasure, cutter = cost.busy if cost else op.seconds, None, None
+    seconds, remeasure, trial = cost.busy if cost else op.seconds, None, None
     if op.func is not None and op.operator.convolves:
         kernel = Kernel(op.func, op.args, batches=1)
-        cutter = cutters.setdefault(str(kernel.args), Cutter(op.func, kernel.args))
+        trial = trials.setdefault(str(kernel.args), KernelTrial(op.func, kernel.args))
         remeasure = lambda share: kernel.peak(share) - int(share * made_bytes)  # noqa: E731
-    moment = Moment(burst=workspace, node_end=op.index, weight_bytes=weight_bytes, seconds=seconds)
-    moment.remeasure, moment.tried, moment.block = remeasure, op.tried, op.block
-    moment.node = op.index
-    moment.try_harder = cutter and functools.partial(_less, cutter, made_bytes)
-    costs.moments.append(moment)
+    time_step = TimeStep(0, workspace, op.index, weight_bytes=weight_bytes, seconds=seconds)
+    time_step.remeasure, time_step.tried, time_step.block = remeasure, op.tried, op.block
+    time_step.node = op.index
+    time_step.try_harder = trial and functools.partial(_less, trial, made_bytes)
+    costs.time_steps.append(time_step)
     if outputs := [value.index for value in made if value.recipe is op]:
         workspace += made_bytes - sum(activations[index].nbytes for index in outputs)
         inputs = list({value.index: None for value in op.inputs})
         target = overwritten.index if (overwritten := op.target or op.spare) else None
-        costs.recipes.append(
-            Recipe(outputs, inputs, target, seconds, workspace, weight_bytes, op.block, remeasure)
-        )
+        figures = seconds, workspace, weight_bytes
+        costs.recipes.append(Recipe(outputs, inputs, target, *figures, op.block, remeasure))
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #9ee18f6d
 def _add_forward(costs: CostModel, recording: Recording, probed: list[Cost | None]) -> None:
-    """One moment for each op, and a recipe for each value."""
-    born_at, cutters = defaultdict(list), dict[str, Cutter]()
+    """One time step for each op, and a recipe for each value."""
+    born_at, trials = defaultdict(list), dict[str, KernelTrial]()
     for value in recording.values:
         if value.external:
             costs.activations[value.index].batched = value in recording.inputs
@@ -115,32 +118,25 @@ def _add_forward(costs: CostModel, recording: Recording, probed: list[Cost | Non
     # What can't be rebuilt gets a recipe that never runs, ahead of all that read it.
     costs.recipes += [Recipe([value.index]) for value in recording.values if value.recipe is None]
     for op, cost in zip(recording.ops, probed, strict=True):
-        _add_op(costs, op, cost, born_at[op.index], cutters)
+        _add_op(costs, op, cost, born_at[op.index], trials)
         if _needs_two_samples(op, born_at[op.index]):
             costs.least_bs = 2
-    costs.moments.append(Moment(node_end=costs.turn))
+    costs.time_steps.append(TimeStep(node_end=costs.forward_end))
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #3381297f
-def _add_backward(costs: CostModel, recording: Recording, nodes: list[Rehearsed]) -> None:
-    """One moment for each activation that a node asks for, or one if it asks for none."""
-    activations, moments = costs.activations, costs.moments
+def _add_backward(costs: CostModel, recording: Recording, nodes: list[NodeProfile]) -> None:
+    """One time step for each activation that a node asks for, or one if it asks for none."""
+    activations, time_steps = costs.activations, costs.time_steps
     block = ""  # until the first node that asks for an activation
     for node in nodes:
-        start, last = len(moments), node.moment
+        start, last = len(time_steps), node.time_step
         last.block = block = node.saves[0].block if node.saves else block
         last.node_end = start + max(len(node.saves), 1) - 1
-        moments += [
-            Moment(
-                last.carried,
-                node_end=last.node_end,
-                carried_weights=last.carried_weights,
-                gradients=last.gradients,
-                block=block,
-            )
-            for _ in node.saves[1:]
-        ]
-        moments.append(last)
+        earlier = TimeStep(last.carried, node_end=last.node_end, block=block)
+        earlier.carried_weights, earlier.gradients = last.carried_weights, last.gradients
+        time_steps += [replace(earlier) for _ in node.saves[1:]]
+        time_steps.append(last)
         for at, save in enumerate(node.saves, start):
             index = save.unread if save.value is None else save.value.index
             assert index is not None
@@ -148,14 +144,14 @@ def _add_backward(costs: CostModel, recording: Recording, nodes: list[Rehearsed]
             if save.value is not None:
                 activations[index].saved_at.append(at)
             else:  # backward gets an empty tensor of that size
-                for moment in moments[at:]:
-                    moment.overhead += activations[index].nbytes
+                for time_step in time_steps[at:]:
+                    time_step.overhead += activations[index].nbytes
     # These belong to graph that the outputs don't lead to, such as an auxiliary loss's.
     reached = {save for node in nodes for save in node.saves}
     for save in recording.saves:
         if save not in reached and save.value is not None:
             activation = activations[save.value.index]
-            activation.pinned_until = activation.plain_until = len(moments) - 1
+            activation.pinned_until = activation.plain_until = len(time_steps) - 1
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #cc58ca48
@@ -170,34 +166,35 @@ def _survives(value: Value) -> bool:
 def _add_survivor(costs: CostModel, value: Value, activation: Activation) -> None:
     costs.survivor_bytes += activation.nbytes
     if value.store.tensor is not None:
-        activation.held_until = len(costs.moments) - 1
+        activation.held_until = len(costs.time_steps) - 1
     else:  # to keep it in this step would take a second copy
-        for moment in costs.moments[value.born :]:
-            moment.carried += activation.nbytes
-            moment.carried_weights += activation.nbytes * (not activation.batched)
+        for time_step in costs.time_steps[value.born :]:
+            time_step.carried += activation.nbytes
+            time_step.carried_weights += activation.nbytes * (not activation.batched)
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #15a51b9d
 def _add_loans(
-    costs: CostModel, recording: Recording, last_moment: Callable[[object], int]
+    costs: CostModel, recording: Recording, last_time_step: Callable[[object], int]
 ) -> None:
     """What is rebuilt for a backward pass inside the forward pass, whatever a plan keeps."""
     largest = defaultdict[int, int](int)
     for loan in recording.loans:
         nbytes = costs.activations[loan.value.index].nbytes
         largest[loan.start] = max(largest[loan.start], nbytes)
-        for moment in costs.moments[loan.start : max(last_moment(loan.storage), loan.start) + 1]:
-            moment.overhead += nbytes
+        end = max(last_time_step(loan.storage), loan.start)
+        for time_step in costs.time_steps[loan.start : end + 1]:
+            time_step.overhead += nbytes
     for start, nbytes in largest.items():  # an input and a result, on the way to those
-        costs.moments[start].overhead += 2 * nbytes
+        costs.time_steps[start].overhead += 2 * nbytes
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #7999aa57
 def _checksums(costs: CostModel) -> list[int]:
-    """Their bytes at each moment. A saved value may get one, and another whenever it is rebuilt."""
+    """Their bytes at each time step. A saved value may get one, and one for each replay."""
     saved = [activation for activation in costs.activations if activation.saved_at]
     sizes = [checksum_bytes(activation.nbytes) for activation in saved]
-    new = [0] * len(costs.moments)
+    new = [0] * len(costs.time_steps)
     new[0] = sum(sizes) + _EARLY_REBUILDS * max(sizes, default=0)
     for activation, size in zip(saved, sizes, strict=True):
         for at in activation.saved_at:
@@ -213,13 +210,14 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
     freed_before = [op.freed for op in recording.ops]
     last_read = {value: op.index for op in recording.ops for value in op.inputs}
 
-    def last_moment(storage: object) -> int:
+    def last_time_step(storage: object) -> int:
         return bisect.bisect_right(freed_before, died.get(id(storage), len(died))) - 1
 
     origins = {loan.value: loan.earlier for loan in reversed(recording.loans)}
-    _add_loans(costs, recording, last_moment)
+    _add_loans(costs, recording, last_time_step)
     # Recipes hold their inputs until the backward pass first asks for something.
-    opening = min([at for a in costs.activations for at in a.saved_at[:1]], default=costs.turn + 1)
+    firsts = [activation.saved_at[0] for activation in costs.activations if activation.saved_at]
+    opening = min(firsts, default=costs.forward_end + 1)
     for value, activation in zip(recording.values, costs.activations, strict=True):
         if value.store.tensor is not None and activation.pinned_until is None:
             activation.pinned_until = opening - 1
@@ -229,28 +227,26 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
         if not activation.keepable:
             activation.held_until = recording.overwritten[value] - 1
         elif value in recording.casts:
-            activation.held_until = costs.turn
+            activation.held_until = costs.forward_end
             costs.cast_bytes += activation.nbytes
         elif _survives(value):
             _add_survivor(costs, value, activation)
         elif value in origins:
-            activation.held_until = max(last_moment(origins[value]), value.born)
+            activation.held_until = max(last_time_step(origins[value]), value.born)
         elif value in recording.revoked or id(value.origin) not in died:  # we held it
             activation.held_until = last_read.get(value, value.born)
         else:
-            activation.held_until = max(last_moment(value.origin), value.born)
+            activation.held_until = max(last_time_step(value.origin), value.born)
     checksums = _checksums(costs)
     kept = list(itertools.accumulate([0, *(op.statistics_bytes for op in recording.ops)]))
-    # The last step's survivors may live into this forward pass, and `rebuild_kept` runs beside
-    # this step's.
-    returning = max(recording.backward.weights.moved_bytes.values(), default=0)
-    for at, moment in enumerate(costs.moments):
-        moment.carried += returning * (at > costs.turn)  # a block's weights, which had moved
-        moment.carried_weights += returning * (at > costs.turn)
-        moment.carried += (held := kept[min(at, costs.turn)])
-        moment.carried_weights += held
-        moment.overhead += _SCALARS + checksums[at] + recording.backward.weights.rescued_bytes
-        moment.overhead += (costs.survivor_bytes + recording.undo_bytes) * (at < costs.turn)
+    weights, end = recording.backward.weights, costs.forward_end
+    returning = max(weights.moved_bytes.values(), default=0)  # one block's, that had moved
+    for at, time_step in enumerate(costs.time_steps):
+        time_step.carried += (held := kept[min(at, end)] + returning * (at > end))
+        time_step.carried_weights += held
+        time_step.overhead += _SCALARS + checksums[at] + weights.rescued_bytes
+        # The last step's survivors may live into this pass, and `rebuild_kept` runs beside these.
+        time_step.overhead += (costs.survivor_bytes + recording.undo_bytes) * (at < end)
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #13610cfd
@@ -259,19 +255,19 @@ def costs_of(recording: Recording, backend: Backend, progress: Progress | None) 
 
     With a `progress` its kernels are measured. Without, they are estimated from their sizes.
     """
-    ops, costs = recording.ops, CostModel([], [], [], turn=len(recording.ops))
+    ops, costs = recording.ops, CostModel([], [], [], forward_end=len(recording.ops))
     for value in recording.values:
         ours = value.backend is backend and (value.store.copied or not value.external)
         costs.activations.append(Activation(value.nbytes * ours, value.born, value.born - 1))
 
-    def measure(progress: Progress, bench: Bench) -> tuple[list[Cost | None], list[Rehearsed]]:
+    def measure(progress: Progress, bench: Bench) -> tuple[list[Cost | None], list[NodeProfile]]:
         probed = []
         for op in ops:
             progress.update("measuring operators")
             probed.append(probe_op(op, bench) if op.func or _is_sketched(op) else None)
         for value in _packable(recording):
             costs.activations[value.index].packing = probe_packing(value, bench)
-        return probed, rehearse(recording, bench, progress)
+        return probed, profile_backward(recording, bench, progress)
 
     if progress is None:
         probed, nodes = estimate_ops(recording), estimate_nodes(recording)
@@ -280,8 +276,8 @@ def costs_of(recording: Recording, backend: Backend, progress: Progress | None) 
     _add_forward(costs, recording, probed)
     _add_backward(costs, recording, nodes)
     if progress is None:  # a backward pass takes about twice as long as its forward pass
-        costs.moments[-1].seconds = 2 * sum(moment.seconds for moment in costs.moments)
+        costs.time_steps[-1].seconds = 2 * sum(time_step.seconds for time_step in costs.time_steps)
     _add_lifetimes(costs, recording)
-    recording.backward.deferred_in_vain |= any(node.moment.undoes_deferral for node in nodes)
+    recording.backward.deferred_in_vain |= any(node.time_step.undoes_deferral for node in nodes)
     costs.launch = statistics.median([cost.launch for cost in probed if cost] or [0])
     return with_host(costs)

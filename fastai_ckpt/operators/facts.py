@@ -30,7 +30,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fastai_ckpt.operators.purity import (
     COMMUNICATING,
@@ -119,24 +119,14 @@ RUNNING_STATISTICS = {
 }
 aten = torch.ops.aten
 # The same kernels by a quicker way in. The rest of `torch` may pick another overload.
+_BOUND = """addmm bmm clone convolution cudnn_batch_norm empty_like mm native_batch_norm
+    native_layer_norm relu relu_ tanh"""
 _BINDINGS: dict[Any, Callable[..., Any]] = {
+    **{getattr(aten, name).default: getattr(torch, name) for name in _BOUND.split()},
+    **{getattr(aten, name).default: getattr(nn.functional, name) for name in ("gelu", "silu")},
     aten.add.Tensor: torch.add,
     aten.add_.Tensor: Tensor.add_,
-    aten.addmm.default: torch.addmm,
-    aten.bmm.default: torch.bmm,
-    aten.clone.default: torch.clone,
-    aten.convolution.default: torch.convolution,
-    aten.cudnn_batch_norm.default: torch.cudnn_batch_norm,
-    aten.empty_like.default: torch.empty_like,
-    aten.silu.default: torch.nn.functional.silu,
-    aten.gelu.default: torch.nn.functional.gelu,
-    aten.mm.default: torch.mm,
     aten.mul.Tensor: torch.mul,
-    aten.native_batch_norm.default: torch.native_batch_norm,
-    aten.native_layer_norm.default: torch.native_layer_norm,
-    aten.relu.default: torch.relu,
-    aten.relu_.default: torch.relu_,
-    aten.tanh.default: torch.tanh,
 }
 
 _CONDITIONS: dict[str, Callable[[Args, Kwargs], bool]] = {

@@ -53,9 +53,8 @@ def leaner_statics(static: StaticMemory, missing: float, sure: bool = True) -> l
 
     def way(advice: str, freed: int) -> list[Way]:
         short = f" of the {format_size(missing)} that are missing" * (freed < missing)
-        return [Way(f"{advice} {format_size(freed)}{short}.", freed >= missing)] * (
-            10 * freed > missing
-        )
+        helps = 10 * freed > missing
+        return [Way(f"{advice} {format_size(freed)}{short}.", freed >= missing)] * helps
 
     learning = static.gradients + static.optimizer
     kept = math.floor(100 * (1 - missing / max(learning, 1))) * sure
@@ -74,7 +73,7 @@ def _if_inexact(costs: CostModel, limit: int, exact: bool, progress: Progress) -
     if not exact or max((loose := in_chunks(costs, False, progress)).needs()) > limit:
         return []
     strict = in_chunks(costs, True, progress)
-    if loose.moments == strict.moments or leanest(loose, progress).peak > limit:
+    if loose.time_steps == strict.time_steps or leanest(loose, progress).peak > limit:
         return []
     return [Way("With exact=False, which lets gradients round differently, it fits as it is.")]
 
@@ -99,11 +98,8 @@ def ways_within(
         ways.append(Way(f"Use a batch size of at most {max_bs}."))
     if length := forecast.length:
         by_length = replace(forecast, step=replace(lean.costs, least_bs=1), bs=length)
-        if (
-            0
-            < (most := largest_batch(by_length, budget, lean.chosen_policies(), progress))
-            < length
-        ):
+        most = largest_batch(by_length, budget, lean.chosen_policies(), progress)
+        if 0 < most < length:
             ways.append(Way(f"Sequences of {most:,} tokens would fit, in place of {length:,}."))
     missing = forecast.peak(lean) - budget / forecast.fragmentation
     return ways + leaner_statics(forecast.static, max(missing, 1)), max_bs
@@ -177,9 +173,8 @@ def _power(one: Forecast, other: Forecast) -> float:
 # %% ../../nbs/source/09_planning/08_advice.ipynb #e0677f02
 def _estimate(forecast: Forecast, budget: int, lean: Simulation, progress: Progress) -> BatchSizes:
     plain = largest_batch(forecast, budget, None, progress)
-    return BatchSizes(
-        max(largest_batch(forecast, budget, lean.chosen_policies(), progress), plain), plain
-    )
+    ours = largest_batch(forecast, budget, lean.chosen_policies(), progress)
+    return BatchSizes(max(ours, plain), plain)
 
 
 # %% ../../nbs/source/09_planning/08_advice.ipynb #1b372ad1

@@ -5,21 +5,21 @@
 # %% auto #0
 __all__ = [
     "Activation",
+    "Chunked",
     "CostModel",
     "Host",
-    "Moment",
     "OptimizerMemory",
     "Packing",
     "Recipe",
     "Remeasure",
-    "Split",
     "StaticMemory",
+    "TimeStep",
 ]
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #c13a4ec0
-import dataclasses
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,15 +50,15 @@ class Activation:
 
     nbytes: int
     born: int
-    held_until: int  # the last moment at which the model's own code holds it
-    saved_at: list[int] = field(default_factory=list)  # the moments at which backward reads it
-    plain_until: int = -1  # the last moment at which plain autograd would hold it
+    held_until: int  # the last time step at which the model's own code holds it
+    saved_at: list[int] = field(default_factory=list)  # the time steps at which backward reads it
+    plain_until: int = -1  # the last time step at which plain autograd would hold it
     pinned_until: int | None = None  # if set, it can't be dropped, and stays at least this long
     keepable: bool = True  # not if it is overwritten
     packing: Packing | None = None
     offloading: Packing | None = None  # as a packing into no bytes at all
     batched: bool = True  # its size follows the batch size
-    # At these moments a gradient is written over it, if it is not needed again, and saves so much.
+    # At these time steps a gradient may be written over it, which saves so much.
     donations: dict[int, int] = field(default_factory=dict)
 
 
@@ -78,10 +78,10 @@ class Recipe:
 
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #1ef3b47c
-class Split(NamedTuple):
-    """What the kernel of a moment takes when it runs in chunks."""
+class Chunked(NamedTuple):
+    """What the kernel of a time step takes when it runs in chunks."""
 
-    burst: int
+    transient: int
     donation: int  # what it saves on top of that by writing over an activation
     seconds: float  # more than in one chunk
     substitute: Substitute
@@ -89,32 +89,32 @@ class Split(NamedTuple):
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #795d6c1e
 @dataclass
-class Moment:
-    """The memory of one moment that no plan can change."""
+class TimeStep:
+    """The memory of one time step that no plan can change."""
 
-    carried: int = 0  # gradients in flight, and whatever else lasts through the moment
-    burst: int = 0  # results and workspace of its kernel, on top of that
-    node_end: int = 0  # the moment at which its node has run
+    carried: int = 0  # gradients in flight, and whatever else lasts through the time step
+    transient: int = 0  # results and workspace of its kernel, on top of that
+    node_end: int = 0  # the time step at which its node has run
     overhead: int = 0  # what checkpointing adds to `carried`
     carried_weights: int = 0  # the part of `carried` that is gradients of weights
-    burst_weights: int = 0  # likewise for `burst`
+    transient_weights: int = 0  # likewise for `transient`
     weight_bytes: int = 0  # the weights that its kernel reads
     gradients: int = 0  # of weights, finished by now. They count as static memory
     seconds: float = 0.0
-    remeasure: Remeasure | None = None  # its `burst`
+    remeasure: Remeasure | None = None  # its `transient`
     block: str = ""
     tried: bool = False  # the first step runs its kernel a second time
-    rehearsed: bool = True  # on stand-ins for its activations
+    profiled: bool = True  # on stand-ins for its activations
     deferred: int = 0  # what plain training holds in place of deferred tensors, less their sources
     undoes_deferral: bool = False  # its node needs a deferred gradient whole
-    guessed: int = 0  # the part of `burst` that could not be measured
+    guessed: int = 0  # the part of `transient` that could not be measured
     # In chunks
     node: int = 0  # its number, counted from the first of the pass
     donor: int | None = None  # the activation that its result could be written over
-    try_chunks: Callable[[bool], Split | None] | None = None  # given whether they must be exact
-    try_harder: Callable[[bool], Split | None] | None = None  # for less memory, in much more time
-    split: Split | None = None  # if it does run so
-    whole: int = 0  # what plain training needs beyond `burst`
+    try_chunks: Callable[[bool], Chunked | None] | None = None  # given whether they must be exact
+    try_harder: Callable[[bool], Chunked | None] | None = None  # for less memory, in much more time
+    chunked: Chunked | None = None  # if it does run so
+    whole: int = 0  # what plain training needs beyond `transient`
 
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #2d069f8c
@@ -133,8 +133,8 @@ class CostModel:
 
     activations: list[Activation]
     recipes: list[Recipe]
-    moments: list[Moment]
-    turn: int
+    time_steps: list[TimeStep]
+    forward_end: int
     loss_bytes: int = 0  # the allowance for a loss that is not part of the trace
     survivor_bytes: int = 0  # what the caller still holds after the forward pass
     cast_bytes: int = 0  # what autocast's cache still holds while the step is measured
@@ -144,63 +144,66 @@ class CostModel:
     launch: float = 0.0  # the host's seconds to call a kernel, if it doesn't wait for that
     share: float = 1.0  # its batch, as a share of the one that was traced
 
+    def total(self, *fields: str) -> NDArray[np.int64]:
+        """The sum of these fields of each time step."""
+        return np.sum([list(map(attrgetter(name), self.time_steps)) for name in fields], axis=0)  # type: ignore[no-any-return]
+
     def plain_profile(self) -> NDArray[np.int64]:
-        """The memory of plain training at each moment."""
-        changes = np.zeros(len(self.moments) + 1, np.int64)
+        """The memory of plain training at each time step."""
+        changes = np.zeros(len(self.time_steps) + 1, np.int64)
         for activation in self.activations:
             last = max(activation.held_until, activation.plain_until)
             if last >= activation.born:
                 changes[activation.born] += activation.nbytes
                 changes[last + 1] -= activation.nbytes
-        own = np.array([m.carried + m.burst + m.whole + m.deferred for m in self.moments], np.int64)
+        own = self.total("carried", "transient", "whole", "deferred")
         own += changes[:-1].cumsum()
         return own
 
     def needs(self) -> list[int]:
-        """What each moment takes with everything dropped, if replays took nothing."""
-        totals = np.array([m.carried + m.overhead + m.burst for m in self.moments], np.int64)
+        """What each time step takes with everything dropped, if replays took nothing."""
+        totals = self.total("carried", "overhead", "transient")
         for activation in self.activations:
             totals[activation.born : activation.held_until + 1] += activation.nbytes
-            for at in {self.moments[at].node_end for at in activation.saved_at}:
+            for at in {self.time_steps[at].node_end for at in activation.saved_at}:
                 if at > activation.held_until:
                     totals[at] += activation.nbytes - activation.donations.get(at, 0)
         return list(totals.tolist())
 
     def planning_peak(self) -> int:
         """The memory that it took to measure this step, with all that can't be dropped in place."""
-        moments, pinned = self.moments, 0
-        needs = np.array(
-            [m.carried + m.overhead + m.burst + m.whole * m.rehearsed for m in moments]
-        )
-        needs[self.turn + 1 :] += self.cast_bytes
+        time_steps, pinned = self.time_steps, 0
+        needs = self.total("carried", "overhead", "transient")
+        needs += self.total("whole") * self.total("profiled")
+        needs[self.forward_end + 1 :] += self.cast_bytes
         for activation in self.activations:
-            if moments[activation.born].tried:
+            if time_steps[activation.born].tried:
                 needs[activation.born] += activation.nbytes
             if activation.pinned_until is not None:
                 pinned += activation.nbytes
                 continue
-            nodes = [moments[at].node_end for at in activation.saved_at]
+            nodes = [time_steps[at].node_end for at in activation.saved_at]
             needs[activation.born : activation.held_until + 1] += activation.nbytes
             for at in nodes:
-                needs[at] += activation.nbytes * moments[at].rehearsed
-        counted = (at for at, moment in enumerate(moments) if at > self.turn or moment.tried)
-        return pinned + int(needs[list(counted)].max(initial=0))
+                needs[at] += activation.nbytes * time_steps[at].profiled
+        counted = self.total("tried") | (np.arange(len(needs)) > self.forward_end)
+        return pinned + int(needs[counted > 0].max(initial=0))
 
-    def has_splits(self) -> bool:
+    def has_chunks(self) -> bool:
         """Whether a plan has chosen to run any kernel in chunks."""
-        return any(moment.split for moment in self.moments)
+        return any(time_step.chunked for time_step in self.time_steps)
 
     def with_overhead(self, extras: Iterable[int]) -> "CostModel":
-        """The same step, with so many more bytes at each moment."""
-        moments = zip(self.moments, extras, strict=True)
-        raised = [dataclasses.replace(m, overhead=m.overhead + int(extra)) for m, extra in moments]
-        return dataclasses.replace(self, moments=raised)
+        """The same step, with so many more bytes at each time step."""
+        time_steps = zip(self.time_steps, extras, strict=True)
+        raised = [replace(t, overhead=t.overhead + int(extra)) for t, extra in time_steps]
+        return replace(self, time_steps=raised)
 
     def with_loss(self, nbytes: int) -> "CostModel":
         """The same step with a loss that needs `nbytes`."""
-        moments = list(self.moments)
-        moments[self.turn] = dataclasses.replace(moments[self.turn], burst=nbytes)
-        return dataclasses.replace(self, moments=moments)
+        time_steps = list(self.time_steps)
+        time_steps[self.forward_end] = replace(time_steps[self.forward_end], transient=nbytes)
+        return replace(self, time_steps=time_steps)
 
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #f7885a86
@@ -211,10 +214,10 @@ class OptimizerMemory:
     state: float = 2.0  # for each byte of the weights that train
     workspace: float = 3.0  # for each byte of the largest of them
     together: float = 1.0  # more workspace for each byte of them all, if it steps them at once
-    present: Callable[[], list[Any]] = dataclasses.field(default=list, compare=False)  # its tensors
+    present: Callable[[], list[Any]] = field(default=list, compare=False)  # its tensors
     guessed: bool = False  # a copy of it may have behaved otherwise, as an 8-bit one's does
     # The means to move its state to the host, if it has them: see optimizers/offload.py.
-    offloads: list[Any] = dataclasses.field(default_factory=list, compare=False)
+    offloads: list[Any] = field(default_factory=list, compare=False)
 
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #05e8602b
@@ -240,7 +243,7 @@ class StaticMemory:
     def parts(self) -> str:
         """The same by name, less the batch."""
         sizes = self.weights, self.gradients, self.optimizer, self.other
-        named = zip(
-            ("weights", "gradients", "optimizer state", "other tensors"), sizes, strict=True
+        names = "weights", "gradients", "optimizer state", "other tensors"
+        return ", ".join(
+            f"{name} {format_size(n)}" for name, n in zip(names, sizes, strict=True) if n
         )
-        return ", ".join(f"{name} {format_size(nbytes)}" for name, nbytes in named if nbytes)

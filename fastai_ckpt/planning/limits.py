@@ -5,13 +5,13 @@
 # %% auto #0
 __all__ = [
     "LEAST_BYTES",
+    "backward_chunks_for",
     "below_blocks",
-    "cuts_for",
+    "forward_chunks_for",
     "in_chunks",
     "in_time_of_blocks",
     "lowest",
     "smallest_budget",
-    "substitutes_for",
     "within_budget",
     "within_ratio",
     "within_room",
@@ -37,12 +37,11 @@ from ..margins import PLANNED_MARGIN
 from .cost_model import CostModel
 from .forecast import Forecast
 from .progress import Progress
-from .simulate import Simulation
-from .timing import waits_for_host
+from .simulate import Simulation, kernel_seconds, waits_for_host
 
 # %% ../../nbs/source/09_planning/07_limits.ipynb #9c32199f
 LEAST_BYTES = 2**20  # a kernel that needs less is not worth cutting
-# Shares of the highest need. Below them a moment has room to spare: usually, and in any plan.
+# Shares of the highest need. Below them a time step has room to spare: usually, and in any plan.
 _NEAR_PEAK, _FAR = 0.6, 0.3
 
 
@@ -51,58 +50,51 @@ def in_chunks(
     costs: CostModel, exact: bool, progress: Progress, thorough: bool = False
 ) -> CostModel:
     """The same step, with the kernels near its floor in chunks; if `thorough`, with more."""
-    moments, activations, totals = list(costs.moments), list(costs.activations), costs.needs()
+    time_steps, activations, totals = list(costs.time_steps), list(costs.activations), costs.needs()
     high, recipes = (_FAR if thorough else _NEAR_PEAK) * max(totals), list(costs.recipes)
     born = {activations[r.outputs[0]].born: n for n, r in enumerate(recipes) if r.seconds}
-    for at, moment in enumerate(moments):
+    for at, old in enumerate(time_steps):
         # A replay has the gradients in flight beside it, which the forward pass has not.
-        need = totals[at] * (2 if at < costs.turn else 1)
-        attempt = (moment.try_harder if thorough else None) or moment.try_chunks
-        if attempt is None or need < high or moment.burst < LEAST_BYTES:
+        need = totals[at] * (2 if at < costs.forward_end else 1)
+        attempt = (old.try_harder if thorough else None) or old.try_chunks
+        if attempt is None or need < high or old.transient < LEAST_BYTES:
             continue
         progress.update("trying operators in chunks")
-        if (split := attempt(exact)) and split.burst - split.donation < moment.burst:
-            whole = max(moment.burst - split.burst, 0)
-            moments[at] = replace(
-                moment, burst=split.burst, whole=whole, split=split, remeasure=None
-            )
-            if at < costs.turn and at in born:  # so is each of its replays
-                recipe = recipes[born[at]]
-                costlier = {
-                    "workspace": max(recipe.workspace - whole, 0),
-                    "seconds": recipe.seconds + split.seconds,
-                }
-                recipes[born[at]] = replace(recipe, remeasure=None, **costlier)  # type: ignore[arg-type]
-            if moment.donor is not None and split.donation:
-                donor = activations[moment.donor]
-                activations[moment.donor] = replace(
-                    donor, donations=donor.donations | {at: split.donation}
-                )
-    return replace(costs, moments=moments, activations=activations, recipes=recipes)
+        if (new := attempt(exact)) and new.transient - new.donation < old.transient:
+            saved = max(old.transient - new.transient, 0)
+            old = replace(old, remeasure=None)
+            time_steps[at] = replace(old, transient=new.transient, whole=saved, chunked=new)
+            if at < costs.forward_end and at in born:  # so is each of its replays
+                recipe = recipes[born[at]] = replace(recipes[born[at]], remeasure=None)
+                recipe.workspace = max(recipe.workspace - saved, 0)
+                recipe.seconds += new.seconds
+            if old.donor is not None and new.donation:
+                donations = activations[old.donor].donations | {at: new.donation}
+                activations[old.donor] = replace(activations[old.donor], donations=donations)
+    return replace(costs, time_steps=time_steps, activations=activations, recipes=recipes)
 
 
 # %% ../../nbs/source/09_planning/07_limits.ipynb #8cdc0b98
-def substitutes_for(plan: Simulation) -> dict[int, Substitute]:
+def backward_chunks_for(plan: Simulation) -> dict[int, Substitute]:
     """By node, the chunks that `plan` can't keep its peak without."""
     return {
-        moment.node: moment.split.substitute
-        for moment, level in list(zip(plan.costs.moments, plan.profile, strict=True))[
-            plan.costs.turn :
-        ]
-        if moment.split and level + moment.whole + moment.split.donation > plan.peak
+        each.node: each.chunked.substitute
+        for at, each in enumerate(plan.costs.time_steps)
+        if at >= plan.costs.forward_end and each.chunked
+        if plan.profile[at] + each.whole + each.chunked.donation > plan.peak
     }
 
 
 # %% ../../nbs/source/09_planning/07_limits.ipynb #8f2e4b67
-def cuts_for(plan: Simulation) -> dict[int, Substitute]:
+def forward_chunks_for(plan: Simulation) -> dict[int, Substitute]:
     """By op, the same for the forward pass, and for its replays."""
     costs, runs = plan.costs, dict[int, tuple[int, ...]]()
     for recipe, effect in zip(costs.recipes, plan.effects, strict=True):
         runs[costs.activations[recipe.outputs[0]].born] = effect.runs
     return {
-        at: moment.split.substitute
-        for at, moment in enumerate(costs.moments[: costs.turn])
-        if moment.split and plan.profile[[at, *runs.get(at, ())]].max() + moment.whole > plan.peak
+        at: each.chunked.substitute
+        for at, each in enumerate(costs.time_steps[: costs.forward_end])
+        if each.chunked and plan.profile[[at, *runs.get(at, ())]].max() + each.whole > plan.peak
     }
 
 
@@ -118,16 +110,14 @@ def _fastest(
     """As `fastest`, with the host and with chunks if `limit` is low or can't be met without."""
     if costs.host is not None and limit < by_blocks(costs).peak:
         costs = with_offloading(costs)
-    if (
-        limit >= _CLEAR * max(costs.needs())
-        and (plan := fastest(costs, limit, progress)).peak <= limit
-    ):
+    is_clear = limit >= _CLEAR * max(costs.needs())
+    if is_clear and (plan := fastest(costs, limit, progress)).peak <= limit:
         return plan
     plan = fastest(some := in_chunks(costs, exact, progress), limit, progress)
     if plan.peak <= limit or not firm:
         return plan
     more = in_chunks(costs, exact, progress, thorough=True)
-    other = plan if more.moments == some.moments else fastest(more, limit, progress)
+    other = plan if more.time_steps == some.time_steps else fastest(more, limit, progress)
     return min(plan, other, key=lambda each: each.peak)
 
 
@@ -147,8 +137,7 @@ def _in_time(blocks: Simulation, peak: int, exact: bool, progress: Progress) -> 
     if plan.peak > first:
         plan = relaxed(plan, progress)
     # PyTorch would also run again what we have to keep.
-    forward = blocks.costs.moments[: blocks.costs.turn]
-    seconds = max(blocks.seconds, sum(moment.seconds for moment in forward))
+    seconds = max(blocks.seconds, kernel_seconds(blocks.costs)[0])
     for limit in later:
         if plan.seconds > seconds:
             plan = relaxed(plan, progress, limit)
@@ -165,12 +154,12 @@ def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulatio
     theirs = profile_of_torch(by_blocks(costs, offloading))
     # PyTorch holds the logits whole. A host that is the slower can use that room to record less.
     hurried = waits_for_host(costs) and not (offloading or costs.waits)
-    theirs += hurried * np.array([moment.deferred for moment in costs.moments])
+    theirs += hurried * costs.total("deferred")
     # After zero_grad(), the gradients pile up as the backward pass goes. That must hold then too.
-    gradients = np.array([moment.gradients for moment in costs.moments])
+    gradients = costs.total("gradients")
     extras = np.maximum(gradients - ((theirs + gradients).max() - theirs.max()), 0)
     if costs.waits:  # so it must keep little more than they do, and not just peak lower
-        extras[costs.turn] += max(0.87 * theirs.max() - theirs[costs.turn], 0)
+        extras[costs.forward_end] += max(0.87 * theirs.max() - theirs[costs.forward_end], 0)
     blocks = by_blocks(costs.with_overhead(extras), offloading)
     if hurried and (room := int(_BELOW_BLOCKS[2] * theirs.max())) > blocks.peak:
         plan = fastest(blocks.costs, room, progress)
@@ -181,7 +170,7 @@ def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulatio
 
 # %% ../../nbs/source/09_planning/07_limits.ipynb #1ff257b1
 def within_room(forecast: Forecast, room: int, progress: Progress) -> Simulation:
-    """The fastest plan within `room`, or one that passes it only at the moments when it has to."""
+    """The fastest plan within `room`, or one that passes it only when it has to."""
     credit = forecast.gradients_to_come
     plan = _fastest(forecast.costs.with_overhead(-credit), room, forecast.exact, progress)
     if (excess := np.maximum(plan.profile - room, 0)).any():
@@ -193,7 +182,7 @@ def within_room(forecast: Forecast, room: int, progress: Progress) -> Simulation
 def in_time_of_blocks(plan: Simulation, limit: int, progress: Progress) -> Simulation:
     """`plan`, or if blocks can't keep `limit` either, the leanest in no more time than theirs."""
     costs, blocks = plan.costs, by_blocks(plan.costs)
-    seconds = max(blocks.seconds, sum(moment.seconds for moment in costs.moments[: costs.turn]))
+    seconds = max(blocks.seconds, kernel_seconds(costs)[0])
     for room in np.linspace(plan.peak, blocks.peak, 6)[1:] if blocks.peak > limit else ():
         if plan.seconds > seconds:
             plan = relaxed(plan, progress, int(room))
@@ -208,7 +197,7 @@ def within_budget(forecast: Forecast, budget: int, progress: Progress) -> Simula
         return None
     # To keep what recipes read beside all that is saved could take more than plain training.
     costs, credit = forecast.costs, forecast.gradients_to_come
-    plain = int(1.02 * costs.plain_profile().max()) + max(m.overhead for m in costs.moments)
+    plain = int(1.02 * costs.plain_profile().max()) + max(t.overhead for t in costs.time_steps)
     if plain >= allowance or (simulation := fastest(costs, plain, progress)).peak > allowance:
         simulation = _fastest(costs.with_overhead(-credit), allowance, forecast.exact, progress)
         simulation = simulation.with_overhead(credit)
@@ -227,9 +216,9 @@ def within_ratio(
 ) -> tuple[Simulation, float | None]:
     """The fastest plan within `ratio`, or else the leanest and the least ratio that it meets."""
     costs, limit = forecast.for_ratio(ratio)
-    simulation = (
-        Simulation(costs) if ratio == 1 else _fastest(costs, limit, forecast.exact, progress)
-    )
-    if ratio == 1 or simulation.peak <= limit:
+    if ratio == 1:
+        return Simulation(costs), None
+    simulation = _fastest(costs, limit, forecast.exact, progress)
+    if simulation.peak <= limit:
         return simulation, None
     return simulation, min(math.ceil(100 * ratio * simulation.peak / max(limit, 1)) / 100, 1)

@@ -41,9 +41,8 @@ def _like_blocks(costs: CostModel, movable: Container[int]) -> list[list[list[in
         blocks[recipe.block] += [index for index in recipe.outputs if index in movable]
     for block in filter(None, blocks.values()):
         own = [costs.activations[index] for index in block]
-        kinds[*[(a.nbytes, a.keepable, bool(a.packing), len(a.saved_at)) for a in own]].append(
-            block
-        )
+        kind = tuple((a.nbytes, a.keepable, bool(a.packing), len(a.saved_at)) for a in own)
+        kinds[kind].append(block)
     return [alike for alike in kinds.values() if len(alike) >= _REPEATS]
 
 
@@ -102,15 +101,13 @@ class Moves:
             return 0
         resident = simulation.policies[index] in (KEEP, PACK)
         first = activation.held_until + 1 if resident else min(reads)
-        over = simulation.profile[first : self.costs.moments[max(reads)].node_end + 1] - limit
+        over = simulation.profile[first : self.costs.time_steps[max(reads)].node_end + 1] - limit
         return int(np.maximum(np.minimum(over, activation.nbytes), 0).sum())
 
     def replayed(self) -> list[int]:
         """The activations that cost time, the dearest first."""
         simulation = self.simulation
-        costs = {
-            index: simulation.effects[simulation.maker[index]].seconds for index in self.options
-        }
+        costs = {at: simulation.effects[simulation.maker[at]].seconds for at in self.options}
         return sorted(filter(costs.__getitem__, costs), key=costs.__getitem__, reverse=True)
 
 
@@ -137,9 +134,7 @@ def _best_cut(
     """The cheapest way for an activation to lower the excess, in seconds for each byte."""
     simulation = moves.simulation
     spare = max(moves.most_seconds - simulation.seconds, 0)
-    policies = [
-        policy for policy in moves.options[index] if policy is not simulation.policies[index]
-    ]
+    policies = [p for p in moves.options[index] if p is not simulation.policies[index]]
     if not nesting and len(simulation.reads(index)) > 1:
         policies = [policy for policy in policies if policy is not RECOMPUTE_EACH_USE]
     cuts = [
@@ -225,11 +220,8 @@ def _may_fit(moves: Moves, index: int, policy: Policy, limit: int) -> bool:
     if policy is not KEEP or not reads:
         return bool(reads)
     inputs = moves.costs.recipes[simulation.maker[index]].inputs
-    freed = sum(
-        activations[i].nbytes
-        for i in inputs
-        if not activations[i].saved_at and simulation.policies[i] is KEEP
-    )
+    kept = [activations[each] for each in inputs if simulation.policies[each] is KEEP]
+    freed = sum(each.nbytes for each in kept if not each.saved_at)
     freed += activation.packing.nbytes if activation.packing else 0
     busiest = simulation.profile[activation.held_until + 1 : min(reads)].max(initial=0)
     return bool(busiest + activation.nbytes - freed <= limit)
@@ -241,16 +233,11 @@ def loosen(moves: Moves, limit: int) -> None:
 
     def best_saving(index: int) -> tuple[float, int, Policy] | None:
         current = moves.simulation.policies[index]
-        policies = [
-            f for f in moves.options[index] if f < current and _may_fit(moves, index, f, limit)
-        ]
+        faster = [policy for policy in moves.options[index] if policy < current]
+        policies = [policy for policy in faster if _may_fit(moves, index, policy, limit)]
         trials = moves.trials(index, policies, limit)
         nbytes = moves.costs.activations[index].nbytes
-        fitting = [
-            (s / nbytes, index, policy)
-            for policy, s, excess in trials
-            if s < -NEGLIGIBLE and not excess
-        ]
+        fitting = [(s / nbytes, index, p) for p, s, over in trials if s < -NEGLIGIBLE and not over]
         return min(fitting, default=None)
 
     while savings := sorted(filter(None, map(best_saving, moves.replayed()))):

@@ -25,6 +25,7 @@ from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -69,9 +70,9 @@ def profile_of_torch(blocks: Simulation) -> NDArray[np.int64]:
     It rebuilds all that a block saves at once, and frees each as the backward pass goes by.
     """
     costs, starts = blocks.costs, dict[str, int]()
-    profile = np.array([m.carried + m.burst - m.guessed for m in costs.moments], np.int64)
-    for at, moment in reversed(list(enumerate(costs.moments))[costs.turn :]):
-        starts[moment.block] = at
+    profile = costs.total("carried", "transient") - costs.total("guessed")
+    for at, time_step in reversed(list(enumerate(costs.time_steps))[costs.forward_end :]):
+        starts[time_step.block] = at
     for index, activation in enumerate(costs.activations):
         profile[activation.born : activation.held_until + 1] += activation.nbytes
         first, last = activation.held_until + 1, activation.plain_until
@@ -80,7 +81,7 @@ def profile_of_torch(blocks: Simulation) -> NDArray[np.int64]:
         elif blocks.policies[index] is KEEP and activation.pinned_until is None:
             last = max([last, *blocks.reads(index)])
         elif activation.saved_at:
-            first = max(first, starts[costs.moments[activation.saved_at[0]].block])
+            first = max(first, starts[costs.time_steps[activation.saved_at[0]].block])
         profile[first : last + 1] += activation.nbytes
     return profile
 
@@ -142,7 +143,7 @@ def with_offloading(costs: CostModel) -> CostModel:
             seconds = activation.nbytes * costs.host.seconds_per_byte()
             activations[index] = replace(activation, offloading=Packing(0, seconds, 0, False))
             room, largest = room - in_parts, max(largest, activation.nbytes)
-    on_its_way = [largest] * len(costs.moments)  # one, at any time
+    on_its_way = [largest] * len(costs.time_steps)  # one, at any time
     return replace(costs, activations=activations, host=None).with_overhead(on_its_way)
 
 
@@ -158,9 +159,8 @@ def _ladder(moves: Moves, block: list[int], lean: list[Policy]) -> list[list[Pol
     inner = {index for index in block if lean[index] is not KEEP}
     for index in set(block) - inner:  # or a replay would run on through the block before
         simulation.change(index, KEEP)
-    step = (
-        sum(activations[index].nbytes for index in inner if activations[index].saved_at) // _RUNGS
-    )
+    saved = [activations[index].nbytes for index in inner if activations[index].saved_at]
+    step = sum(saved) // _RUNGS
     while step and tighten(moves, simulation.peak - step, moves.options.keys() - inner):
         ladder.append([simulation.policies[index] for index in block])
     return [*ladder, [lean[index] for index in block]]
@@ -229,7 +229,7 @@ def _vary(moves: Moves, limit: int, rng: random.Random) -> bool:
     simulation, dropped = moves.simulation, moves.replayed()
     if not dropped:
         return False
-    if simulation.peak > limit:  # stuck: start afresh around the worst moment
+    if simulation.peak > limit:  # stuck: start afresh around the worst time step
         centre = rng.choice([i for i in dropped if moves.stake(i, limit)] or dropped)
     else:
         centre = dropped[int(len(dropped) * rng.random() ** 2)]
@@ -282,22 +282,16 @@ def _lean_plans(shape: int) -> dict[int, list[Policy]]:
 
 # %% ../../nbs/source/09_planning/05_search.ipynb #0871903e
 def _timed_by_bytes(costs: CostModel) -> CostModel:
-    def moving(indices: list[int]) -> float:
-        return 1e-9 * (1000 + sum(costs.activations[index].nbytes for index in indices))
+    """The same step with times that don't vary from run to run, so that its leanest plan won't."""
 
-    recipes = [
-        replace(recipe, seconds=moving(recipe.inputs + recipe.outputs))
-        if recipe.seconds
-        else recipe
-        for recipe in costs.recipes
-    ]
+    def timed(way: Any, indices: list[int]) -> Any:
+        moved = 1000 + sum(costs.activations[index].nbytes for index in indices)
+        return replace(way, seconds=1e-9 * moved) if way else None
+
+    recipes = [timed(r, r.inputs + r.outputs) if r.seconds else r for r in costs.recipes]
     activations = [
-        replace(
-            each,
-            packing=each.packing and replace(each.packing, seconds=moving([index])),
-            offloading=each.offloading and replace(each.offloading, seconds=moving([index])),
-        )
-        for index, each in enumerate(costs.activations)
+        replace(each, packing=timed(each.packing, [at]), offloading=timed(each.offloading, [at]))
+        for at, each in enumerate(costs.activations)
     ]
     return replace(costs, recipes=recipes, activations=activations)
 
@@ -323,7 +317,7 @@ def _descend(moves: Moves, step: float) -> list[Policy]:
 def leanest(costs: CostModel, progress: Progress) -> Simulation:
     """The plan with the lowest peak that the search can find."""
     known = _lean_plans(_shape_of(costs))
-    sizes = hash((*[a.nbytes for a in costs.activations], *[m.burst for m in costs.moments]))
+    sizes = hash((*[a.nbytes for a in costs.activations], *[t.transient for t in costs.time_steps]))
     if sizes not in known:
         moves = Moves(_timed_by_bytes(costs), progress)
         plans = [by_blocks(costs), by_blocks(costs, offloading=True), *by_narrows(costs)]
@@ -348,11 +342,8 @@ def _improve(moves: Moves, limit: int, rng: random.Random) -> Simulation:
         best, seconds = list(simulation.policies), simulation.seconds
         if seconds < NEGLIGIBLE or simulation.work > effort:
             break
-        if (
-            _detour(moves, limit, _DETOURS[attempt])
-            if attempt < len(_DETOURS)
-            else _vary(moves, limit, rng)
-        ):
+        factor = _DETOURS[attempt] if attempt < len(_DETOURS) else None
+        if _detour(moves, limit, factor) if factor else _vary(moves, limit, rng):
             loosen(moves, limit)
         if simulation.peak > limit or simulation.seconds > seconds:
             moves.assign(best)
@@ -368,9 +359,8 @@ def fastest(costs: CostModel, limit: int, progress: Progress) -> Simulation:
     if not _fit(moves, limit, rng, moves.rounds // 4):
         lean = leanest(costs, progress)
         # A batch size that we suggested must fit, and it was the plan of another that said so.
-        relatives = (
-            Simulation(costs, dict(enumerate(f))) for f in _lean_plans(_shape_of(costs)).values()
-        )
+        known = _lean_plans(_shape_of(costs)).values()
+        relatives = (Simulation(costs, dict(enumerate(policies))) for policies in known)
         fitting = next((each for each in (lean, *relatives) if each.peak <= limit), None)
         if fitting is None:
             return lean

@@ -18,8 +18,7 @@ from ..planning.advice import BatchSizes, estimated_sizes
 from ..planning.forecast import Forecast
 from ..planning.limits import lowest, smallest_budget, within_budget
 from ..planning.progress import Progress
-from ..planning.simulate import Simulation
-from ..planning.timing import relative_time
+from ..planning.simulate import Simulation, relative_time
 from ..sizes import as_typed, format_size, round_size
 from ..strategies.base import Strategy
 from ..strategies.by_block import NoCheckpointing

@@ -66,20 +66,20 @@ def plot_history(
 def plot_step(timeline: Timeline, budget: int | None, ax: Axes | None = None) -> Axes:
     """Draw memory through one step, plain and checkpointed, with the blocks along the axis."""
     ax, (blocks, backward, plain, ours) = _axes(ax), zip(*timeline, strict=True)
-    moments, turn = range(len(blocks)), backward.index(True)
-    ax.fill_between(moments, plain, color="lightgrey", step="mid", label="plain training")
-    ax.fill_between(moments, ours, alpha=0.7, step="mid", label="checkpointed")
+    time_steps, forward_end = range(len(blocks)), backward.index(True)
+    ax.fill_between(time_steps, plain, color="lightgrey", step="mid", label="plain training")
+    ax.fill_between(time_steps, ours, alpha=0.7, step="mid", label="checkpointed")
     if budget is not None and budget <= 1.5 * max(plain):
         ax.axhline(budget, **_budget_style(budget))
-    ax.axvline(turn, color="black", linewidth=0.5)
+    ax.axvline(forward_end, color="black", linewidth=0.5)
     ticks: list[int] = []
-    for at in moments:  # a tick where each block starts, if there is room for its name
+    for at in time_steps:  # a tick where each block starts, if there is room for its name
         starts = blocks[at] and (not at or blocks[at] != blocks[at - 1])
-        if starts and (not ticks or at - ticks[-1] > len(moments) / 36):
+        if starts and (not ticks or at - ticks[-1] > len(time_steps) / 36):
             ticks.append(at)
     names = [".".join(blocks[at].split(".")[-2:]) for at in ticks]
     ax.set_xticks(ticks, names, rotation=90, fontsize="x-small")
-    ax.set(xlabel="blocks: the forward pass, then the backward pass", xlim=(0, len(moments) - 1))
+    ax.set(xlabel="blocks: the forward pass, then the backward pass", xlim=(0, len(time_steps) - 1))
     ax.set(ylabel="predicted memory,\nwith weights and optimizer state", ylim=(0, None))
     ax.yaxis.set_major_formatter(EngFormatter("B"))
     ax.legend(loc="upper right", fontsize="small")

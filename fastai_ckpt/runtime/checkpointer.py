@@ -51,10 +51,9 @@ from ..blocks.structure import Structure
 from ..compat.patches import beneath_patches, wrap_method
 from ..compat.tensors import bytes_of, held_tensors
 from ..errors import CheckpointError
-from ..graph.guard import waiting_for
+from ..graph.evictor import waiting_for
 from ..graph.recording import Recording
-from ..measure.optimizers import measure_optimizer
-from ..measure.workload import Loop, Workload
+from ..measure.workload import Loop, Workload, measure_optimizer
 from ..optimizers.offload import StateOffload
 from ..planning.cost_model import OptimizerMemory
 from ..strategies.base import Strategy, check_strategy
@@ -244,12 +243,6 @@ class Checkpointer:
             self.scheduler = Scheduler(self.strategy)
             self._structure, self._modules, self._replicas = structure, modules, {}
         return cast(Structure, self._structure)
-
-    def add_checkpoint(self, model: nn.Module, name: str) -> None:
-        """Also keep the input of the block or module called `name`."""
-        self.named.update(self.bind(model).resolve(name))
-        self.added.append(name)
-        self.scheduler = Scheduler(self.strategy)
 
     def forward_pass(
         self, model: nn.Module, inputs: object, loop: Loop | None = None

@@ -19,7 +19,7 @@ from ..backends.registry import Autocast
 from ..compat.dispatch import no_torch_function
 from ..graph.checksums import mismatches
 from ..graph.deferring import NOTHING
-from ..graph.guard import Claim
+from ..graph.evictor import Reservation
 from ..graph.path import Path, Shortcuts
 from ..graph.recording import Recording
 from ..graph.schedule import Schedule
@@ -42,25 +42,16 @@ class PlanKey:
         """The key of the step that `workload` is about to take."""
         inputs, link = workload.inputs, workload.backend.link
         with no_torch_function():
+            loop, autocast = workload.loop, Autocast.now().devices
             kind: tuple[list[Any], ...] = (
-                [
-                    (t.dtype, t.device, t.requires_grad, t.dim(), t.stride()[-1:] == (1,))
-                    for t in inputs
-                ],
+                [(t.dtype, t.device, t.requires_grad, t.dim()) for t in inputs],
+                [t.stride()[-1:] == (1,) for t in inputs],
                 [(p.requires_grad, p.dtype, p.get_device()) for p in workload.parameters],
                 [module.training for module in workload.modules],
-                [enabled and dtype for _, enabled, dtype in Autocast.now().devices],
-                [
-                    workload.loop.optimizer,
-                    workload.loop.includes_loss,
-                    workload.loop.frees_gradients,
-                    workload.loop.leaves_switch,
-                    workload.waits,
-                    link and link.most,
-                    torch.get_num_threads(),
-                    len(allowed),
-                    *barred,
-                ],
+                [enabled and dtype for _, enabled, dtype in autocast],
+                [loop.optimizer, loop.includes_loss, loop.frees_gradients, loop.leaves_switch],
+                [workload.waits, link and link.most, torch.get_num_threads()],
+                [len(allowed), *barred],
             )
             return cls(hash((*map(tuple, kind),)), tuple([tuple(t.shape) for t in inputs]))
 
@@ -137,20 +128,20 @@ class Outcome:
     unplanned: Hashable = None  # its key, path and sizes, if that plan was made for others
     in_vain: bool = False  # it deferred a tensor, and then needed the whole
     room: float | None = None  # the part of the limit that its step left for it
-    thrashed: bool = False  # the guard replayed too much for it
+    thrashed: bool = False  # the evictor replayed too much for it
 
-    def note_success(self, claim: Claim, upsets: int) -> None:
+    def note_success(self, reservation: Reservation, upsets: int) -> None:
         """Its backward pass is over."""
         assert self.entry is not None
         self.entry.verified_at = upsets
-        self.room = claim.room if claim.measured else None
-        self.thrashed = claim.replays_left < 0 and not claim.measured
+        self.room = reservation.room if reservation.measured else None
+        self.thrashed = reservation.replays_left < 0 and not reservation.measured
 
 
 # %% ../../nbs/source/13_runtime/01_controller.ipynb #fbee5edb
 _RECENT, _MOST_PLANS = 8, 32
 _EAGER = 4  # how many shapes of batch are planned at first sight
-_RECURRING = 3  # a pass that the guard has served this often lately gets a plan
+_RECURRING = 3  # a pass that the evictor has served this often lately gets a plan
 
 
 # %% ../../nbs/source/13_runtime/01_controller.ipynb #485bb583
@@ -182,7 +173,7 @@ class Controller:
             few = len({each.key for each in alike}) < _EAGER
             if few and not key.differs_in_length_only(entry.key):
                 return None
-            # The guard watches one device, so a model that is split needs a plan to grow.
+            # The evictor watches one device, so a model that is split needs a plan to grow.
             if self._recent[-1].thrashed or (growth > 1 and entry.schedule.elsewhere):
                 return None
         if rooms := [outcome.room for outcome in own if outcome.room is not None]:

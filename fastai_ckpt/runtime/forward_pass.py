@@ -40,8 +40,8 @@ from fastai_ckpt.compat.autograd import (
     saved_hooks_allowed,
     saved_tensors_may_change,
 )
-from fastai_ckpt.graph.guard import (
-    Claim,
+from fastai_ckpt.graph.evictor import (
+    Reservation,
     State,
     evict,
     gather,
@@ -49,6 +49,7 @@ from fastai_ckpt.graph.guard import (
     look_at_device,
     make_room,
     needs_of,
+    outgrows_plan,
     plan_fits,
     waiting_for,
 )
@@ -76,33 +77,33 @@ from .step import OTHER_HOOKS, TRANSFORMS, TrainingStep, this_thread, within
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #61f4080c
-def _claim_for(
+def _reservation_for(
     scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: Workload
-) -> Claim:
+) -> Reservation:
     """Enter a pass in the ledger, beside those that are waiting."""
     limit = entry.schedule.limit if entry else None
-    claim = Claim(workload.backend, scheduler, limit, scheduler.warn_once)
+    reservation = Reservation(workload.backend, scheduler, limit, scheduler.warn_once)
     if not waiting_for(scheduler):
         workload.backend.failures_before_step = len(workload.backend.failures)
-    claim.unforeseen = scheduler.controller.unforeseen
+    reservation.unforeseen = scheduler.controller.unforeseen
     if not scheduler.strategy.plans:
-        return claim
-    rivals = gather(claim)
-    workload.allocated = max(workload.allocated - sum(r.ledger.bytes for r in rivals), 0)
+        return reservation
+    others = gather(reservation)
+    workload.allocated = max(workload.allocated - sum(r.ledger.bytes for r in others), 0)
     if entry is None or limit is None:  # nobody knows what it will need
-        evict(claim, rivals, math.inf)
-        return claim
-    claim.size = growth = key.growth_over(entry.key)
-    claim.scale = growth * max(growth, 1)  # attention grows with the square of the length
-    claim.saved, claim.trusted = limit.step.saved, limit.is_loose
+        evict(reservation, others, math.inf)
+        return reservation
+    reservation.size = growth = key.growth_over(entry.key)
+    reservation.scale = growth * max(growth, 1)  # attention grows with the square of the length
+    reservation.saved, reservation.trusted = limit.step.saved, limit.is_loose
     if workload.allocated and limit.budget is not None:
         missing = min(workload.missing_gradients(), limit.step.gradients)  # hooks may free them
-        claim.withheld = max(workload.allocated + missing - limit.step.resident, 0)
+        reservation.withheld = max(workload.allocated + missing - limit.step.resident, 0)
     elif limit.budget is not None:  # no allocator tells us, but the optimizer's state may grow
-        claim.withheld = max(workload.state_bytes() - limit.step.state, 0)
+        reservation.withheld = max(workload.state_bytes() - limit.step.state, 0)
     if limit.watches_device:
-        look_at_device(claim, workload.missing_gradients())
-    return claim
+        look_at_device(reservation, workload.missing_gradients())
+    return reservation
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #9275debb
@@ -110,58 +111,61 @@ def tape_for(scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: 
     """An empty tape that follows `entry`, if there is one."""
     if entry is not None and entry.schedule.offloads_state:
         workload.offload_state()
-    claim = _claim_for(scheduler, key, entry, workload)
-    squeezed = claim.limit and 0 < claim.withheld > claim.limit.nbytes - claim.limit.step.least
+    reservation = _reservation_for(scheduler, key, entry, workload)
+    limit, withheld = reservation.limit, reservation.withheld
+    squeezed = limit and withheld > max(limit.nbytes - limit.step.least, 0)
     if squeezed and scheduler.strategy.offload:  # by tensors that its plan didn't know of
-        claim.withheld = max(claim.withheld - workload.offload_state(), 0)
-    tape = Tape(entry.path, entry.schedule, claim) if entry else Tape(claim=claim)
+        reservation.withheld = max(reservation.withheld - workload.offload_state(), 0)
+    tape = Tape(entry.path, entry.schedule, reservation) if entry else Tape(reservation=reservation)
     tape.cursor.checking = entry is None or entry.verified_at != upsets(workload.backend)
     tape.known = scheduler.known
     if entry is not None:
         tape.shortcuts = entry.shortcuts
         tape.storages.turn = entry.uses * workload.backend.runs_ahead
-    if (limit := claim.limit) is not None:
-        resized = claim.size > 1 or bool(limit.ratio and claim.size != 1)
+    if limit is not None:
+        resized = reservation.size > 1 or bool(limit.ratio and reservation.size != 1)
         if resized:
-            tape.resize(claim.size)
-        elif not plan_fits(claim):
+            if outgrows_plan(reservation, reservation.size):
+                tape.start_evicting()
+        elif not plan_fits(reservation):
             if not limit.ratio:
-                insist(claim, limit.step.least * claim.size)
-            tape.guard()
+                insist(reservation, limit.step.least * reservation.size)
+            tape.start_evicting()
     return tape
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #068734b1
 def take_shortcuts(tape: Tape) -> None:
     """Have a steady pass record only what it will replay, if its limit allows."""
-    claim, limit = tape.claim, tape.claim.limit
-    if tape.shortcuts is None or tape.cursor.checking or claim.guarded:
+    reservation, limit = tape.reservation, tape.reservation.limit
+    if tape.shortcuts is None or tape.cursor.checking or reservation.evicting:
         return
-    if limit is None or claim.trusted:
+    if limit is None or reservation.trusted:
         tape.skipping, tape.storages.numbered = True, False
         return
-    others = sum(rival.ledger.bytes + rival.reserved_bytes for rival in claim.rivals())
-    ample = ROOMY * (others + limit.step.peak) <= limit.nbytes
-    if tape.schedule.idle and ample and not claim.unforeseen:
-        claim.reserved_bytes, tape.dormant = limit.step.peak, limit.step.peak + limit.step.inputs
+    held = sum(other.ledger.bytes + other.reserved_bytes for other in reservation.others())
+    ample = ROOMY * (held + limit.step.peak) <= limit.nbytes
+    if tape.schedule.idle and ample and not reservation.unforeseen:
+        reservation.reserved_bytes = limit.step.peak
+        tape.dormant = limit.step.peak + limit.step.inputs
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #f2ac31bb
-def before_waiting(claim: Claim) -> None:
+def before_waiting(reservation: Reservation) -> None:
     """Make room for the loss, and for the backward pass until it first asks for an activation."""
-    if claim.guarded:
-        insist(claim, claim.scaled(needs_of(claim, "").backward))
+    if reservation.evicting:
+        insist(reservation, reservation.scaled(needs_of(reservation, "").backward))
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #648f00db
 def make_way(scheduler: Scheduler, inputs: object) -> None:
     """Make room beside a model's waiting passes for one under `no_grad`, such as a teacher's."""
-    for claim in waiting_for(scheduler)[-1:]:
-        if (limit := claim.limit) is not None and limit.budget is not None:
+    for reservation in waiting_for(scheduler)[-1:]:
+        if (limit := reservation.limit) is not None and limit.budget is not None:
             growth = max(bytes_of(held_tensors(inputs)) / max(limit.step.inputs, 1), 1)
-            claim.tally()
-            gather(claim)
-            make_room(claim, limit.step.inference * growth**2)
+            reservation.tally()
+            gather(reservation)
+            make_room(reservation, limit.step.inference * growth**2)
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #c76f5044
@@ -222,7 +226,7 @@ class Hooks:
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #349a8d0c
 _T = TypeVar("_T")
-_Watch = tuple[PeakCheck, Claim, int]  # of one device, with its budget
+_Watch = tuple[PeakCheck, Reservation, int]  # of one device, with its budget
 Inspector = Callable[["ForwardPass", Recording], None]
 
 
@@ -245,7 +249,7 @@ def _recorder_for(
         deferral = scheduler.strategy.deferral(workload)
         controller.deferral = replace(deferral, stage=controller.deferral.stage)
     if (deferral := controller.deferral).room:  # the device may have less by now
-        free = backend.free_memory() if first else tape.claim.cap
+        free = backend.free_memory() if first else tape.reservation.cap
         deferral = replace(deferral, room=min(deferral.room, free))
     keep_all = "" if scheduler.strategy.drops else "the strategy keeps everything"
     recorder = Recorder(tape, keep_all, first, deferral, scheduler.writes)
@@ -285,9 +289,9 @@ def _watch_peaks(forward: "ForwardPass", key: PlanKey, needed: bool) -> list[_Wa
     for backend in workload.backends if needed or workload.allocated else ():
         if backend.measures and (budget := scheduler.strategy.budget_on(backend)) is not None:
             check, first = scheduler.peaks[backend], backend is workload.backend
-            claim = forward.tape.claim if first else Claim(backend, scheduler)
-            check.begin(workload.on(backend), key.kind, claim, budget)
-            watches.append((check, claim, budget))
+            reservation = forward.tape.reservation if first else Reservation(backend, scheduler)
+            check.begin(workload.on(backend), key.kind, reservation, budget)
+            watches.append((check, reservation, budget))
     return watches
 
 
@@ -318,9 +322,8 @@ class ForwardPass:
         controller = scheduler.controller
         entry = self._entry = controller.expected(self._key)
         self.tape = tape = tape_for(scheduler, self._key, entry, workload)
-        self._needed = bool(inspector) or (
-            strategy.drops and (workload.backend.supported or not entry)
-        )
+        replays = strategy.drops and (workload.backend.supported or not entry)
+        self._needed = bool(inspector) or replays
         if controller.steady and not inspector:
             take_shortcuts(tape)
         if self._needed and (strategy.plans or inspector):  # either may refuse the batch
@@ -328,7 +331,7 @@ class ForwardPass:
         keeps = None if strategy.plans else strategy.keeps
         self.tracker = BlockTracker(tape, structure, keeps, named, bool(inspector))
         recorder = _recorder_for(scheduler, tape, workload, structure)
-        self._hooks, self._claim = Hooks(tape, recorder, self.tracker), tape.claim
+        self._hooks, self._reservation = Hooks(tape, recorder, self.tracker), tape.reservation
         self._watches: list[_Watch] = []
         self.is_over = self._refused = False
 
@@ -373,13 +376,13 @@ class ForwardPass:
         """Stop recording, plan if there is no plan yet, and drop what the plan drops."""
         recording, schedule = self.close(outputs), Schedule()
         with no_torch_function():
-            for check, claim, budget in self._watches:
-                check.expect_backward(recording, claim, budget)
+            for check, reservation, budget in self._watches:
+                check.expect_backward(recording, reservation, budget)
             if self.is_over:
                 return
             if self._hooks.recording and recording.nodes:  # or there will be no backward pass
                 schedule = self.scheduler.settle(self._key, self._entry, self.workload, recording)
-                before_waiting(self._claim)
+                before_waiting(self._reservation)
                 copy_held_snapshots(self.tape, recording.saves)
             if self._inspector is not None:
                 self._inspector(self, recording)
@@ -394,10 +397,10 @@ class ForwardPass:
             if undo and self.tape.undo_log is not None:
                 self.tape.undo_log.undo()
             drop_all(recording)
-            self._claim.limit = None
-            self._claim.enter(State.PLANNED)
+            self._reservation.limit = None
+            self._reservation.enter(State.PLANNED)
             _seal(self, recording, Schedule())
-        self._claim.stop_waiting()  # a traceback may hold it for long, but it is no step
+        self._reservation.stop_waiting()  # a traceback may hold it for long, but it is no step
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #929f5f92
@@ -451,8 +454,8 @@ def dry_run(forward: ForwardPass, body: Callable[[], _T]) -> _T:
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #9af2ebc3
-def forecast_of(forward: ForwardPass, outputs: object, rehearsals: int = 1) -> Forecast:
-    """In a dry run, end the pass at `outputs` and measure its step. The last rehearsal counts."""
+def forecast_of(forward: ForwardPass, outputs: object, repeats: int = 1) -> Forecast:
+    """In a dry run, end the pass at `outputs`. Measure its step `repeats` times, for the last."""
     recording, progress = forward.close(outputs), Progress()
     with no_torch_function():
-        return [forward.workload.forecast(recording, progress) for _ in range(rehearsals)][-1]
+        return [forward.workload.forecast(recording, progress) for _ in range(repeats)][-1]

@@ -19,7 +19,7 @@ from ..compat.autograd import after_backward, graph_task
 from ..compat.modules import buffers_of
 from ..errors import BudgetError
 from ..graph.checksums import verify_now
-from ..graph.guard import Claim, allowance, waiting_for
+from ..graph.evictor import Reservation, allowance, waiting_for
 from ..graph.recording import Recording
 from ..margins import OBSERVED_MARGIN
 from ..measure.workload import Workload
@@ -65,9 +65,11 @@ class PeakCheck:
         self._budget = 0  # of that one, until its optimizer has stepped
         self._searched: set[Hashable] = set()
 
-    def begin(self, workload: Workload, kind: Hashable, claim: Claim, budget: int) -> None:
+    def begin(
+        self, workload: Workload, kind: Hashable, reservation: Reservation, budget: int
+    ) -> None:
         """A forward pass starts, of a `kind` of step that has its own weights and optimizer."""
-        so_far = max(self._peak, self._lap(budget)) if waiting_for(claim.owner) else 0
+        so_far = max(self._peak, self._lap(budget)) if waiting_for(reservation.owner) else 0
         if not so_far:
             self._meter.end(None)
             if kind != self._kind:
@@ -80,16 +82,16 @@ class PeakCheck:
         """The forward pass is over, whether or not a backward pass will follow."""
         self._meter.pause()
 
-    def expect_backward(self, recording: Recording, claim: Claim, budget: int) -> None:
+    def expect_backward(self, recording: Recording, reservation: Reservation, budget: int) -> None:
         """Follow the backward pass of `recording`, and check the peak when that ends."""
         self._meter.before_backward(recording.outputs, recording.nodes.start)
         excused = False
-        if claim.backend.searches() and any(op.engine for op in recording.ops):
+        if reservation.backend.searches() and any(op.engine for op in recording.ops):
             # cuDNN tries each new shape of convolution with all the memory that it finds.
             shapes = hash(tuple(op.engine.shapes for op in recording.ops if op.engine))
             excused = shapes not in self._searched
             self._searched.add(shapes)
-        check = partial(self._check, claim, budget, excused)
+        check = partial(self._check, reservation, budget, excused)
         for node in {root.grad_fn for root in recording.outputs if root.grad_fn is not None}:
             node.register_prehook(lambda _: after_backward(check))
 
@@ -105,7 +107,7 @@ class PeakCheck:
     def _lap(self, budget: int) -> int:
         return self._meter.lap(keep_below=0 if self._controller.unforeseen else budget)
 
-    def _check(self, claim: Claim, budget: int, excused: bool = False) -> None:
+    def _check(self, reservation: Reservation, budget: int, excused: bool = False) -> None:
         if self._checked == (task := graph_task()):  # it is another pass of the same step
             return
         peak, self._peak, self._checked = max(self._peak, self._lap(budget)), 0, task
@@ -114,22 +116,22 @@ class PeakCheck:
             return
         if peak > budget:
             verify_now()  # wrong gradients matter more
-            self._tighten(claim, peak, budget)
+            self._tighten(reservation, peak, budget)
         elif peak + self._controller.unforeseen > budget:  # it has needed that room
             self._controller.be_wary()
 
-    def _tighten(self, claim: Claim, peak: int, budget: int) -> None:
-        limit, needed = claim.limit, peak * claim.backend.fragmentation
+    def _tighten(self, reservation: Reservation, peak: int, budget: int) -> None:
+        limit, needed = reservation.limit, peak * reservation.backend.fragmentation
         if limit is None:
             raise _refuse(budget, peak, needed)
-        allowed = allowance(claim, [])
-        used = allowed if claim.guarded else min(limit.step.peak, allowed)
+        allowed = allowance(reservation, [])
+        used = allowed if reservation.evicting else min(limit.step.peak, allowed)
         if peak - budget > used - limit.step.least:
             raise _refuse(budget, peak, needed)
         # The peak may lie where little is kept. Doubling soon finds out whether it can be lowered.
         excess = max(OBSERVED_MARGIN * needed - budget, self._controller.unforeseen)
         room = max(used - excess, limit.step.least)
-        self._controller.be_wary(claim.unforeseen + int(allowed - room))
+        self._controller.be_wary(reservation.unforeseen + int(allowed - room))
         self._warn(
             f"A step passed its budget, so the next ones drop more: it took "
             f"{format_size(peak, round_up=True)} of {format_size(budget)}."

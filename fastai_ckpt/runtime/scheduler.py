@@ -16,7 +16,7 @@ from ..backends.base import Backend
 from ..compat.autograd import next_sequence_nr
 from ..errors import BudgetError, CheckpointWarning
 from ..graph.checksums import mismatches
-from ..graph.guard import Claim
+from ..graph.evictor import Reservation
 from ..graph.path import Shortcuts
 from ..graph.recording import Recording, drop_all, follow
 from ..graph.schedule import Schedule
@@ -54,17 +54,16 @@ def _describe(
     devices = tuple((name, *own[:2]) for name, own in each.items() if schedule.elsewhere)
     for other in schedule.elsewhere.values():
         tally.seconds |= {block: seconds for block, seconds in other.seconds.items() if seconds}
-    return Plan(
-        strategy, blocks, tally, static, peak, plain_peak, budget, "", timeline, devices, time
-    )
+    figures = peak, plain_peak, budget
+    return Plan(strategy, blocks, tally, static, *figures, "", timeline, devices, time)
 
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #76a9981c
-def _is_tight(claim: Claim) -> bool:
-    limit = claim.limit
-    if limit is None or limit.ratio or claim.measured:
+def _is_tight(reservation: Reservation) -> bool:
+    limit = reservation.limit
+    if limit is None or limit.ratio or reservation.measured:
         return False
-    return TIGHT * claim.scaled(limit.step.least) > limit.nbytes - claim.withheld
+    return TIGHT * reservation.scaled(limit.step.least) > limit.nbytes - reservation.withheld
 
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #f1b39d6d
@@ -163,9 +162,8 @@ class Scheduler:
         self.strategy, self.controller = strategy, Controller()
         self.warn_once = warn_once or partial(_warn_once, set())
         self.plan: Plan | None = None  # of the last step
-        self.peaks = defaultdict[Backend, PeakCheck](
-            partial(PeakCheck, self.controller, self.warn_once)
-        )
+        check = partial(PeakCheck, self.controller, self.warn_once)
+        self.peaks = defaultdict[Backend, PeakCheck](check)
         self.has_several_passes = False  # in a step, and its strategy minds that
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes, self._said = KnownWrites(), set[int]()
@@ -176,11 +174,11 @@ class Scheduler:
         self, key: PlanKey, entry: Entry | None, workload: Workload, recording: Recording
     ) -> Schedule:
         """The schedule for the backward pass of `recording`, which started with `entry`."""
-        claim, outcome = recording.backward.claim, Outcome()
+        reservation, outcome = recording.backward.reservation, Outcome()
         on_path = entry is not None and entry.path is recording.path
         detour, known = entry is not None and not on_path, self.known
         novel = len(workload.backends) > 1 or not known.issuperset(recording.path.operators)
-        unserved = _is_tight(claim) or (detour and (novel or not claim.guarded))
+        unserved = _is_tight(reservation) or (detour and (novel or not reservation.evicting))
         try:
             if entry is None or (unserved and recording.whole):
                 entry, on_path = self._measure(key, workload, recording, outcome), True
@@ -201,7 +199,7 @@ class Scheduler:
             _if_whole(report, workload, recording)
         self.plan = entry.plan or self.plan
         upsets = recording.backward.failures + len(mismatches)
-        recording.backward.on_success.append(partial(outcome.note_success, claim, upsets))
+        recording.backward.on_success.append(partial(outcome.note_success, reservation, upsets))
         return entry.schedule if on_path else Schedule()
 
     def _report(self, entry: Entry, backend: Backend, state: int, held: int, aloud: bool) -> None:
@@ -213,9 +211,9 @@ class Scheduler:
                 _summarize(self._said, self.plan)
 
     def _follow(self, key: PlanKey, entry: Entry, recording: Recording, outcome: Outcome) -> None:
-        """The pass stays with the plan that it started with, or with the guard."""
+        """The pass stays with the plan that it started with, or with the evictor."""
         self.controller.remember(entry)
-        if entry.key != key or not recording.backward.claim.measured:
+        if entry.key != key or not recording.backward.reservation.measured:
             outcome.unplanned = key, recording.path.hash, sum(v.nbytes for v in recording.values)
         if entry.path is recording.path and entry.shortcuts is None:  # a first pass is often odd
             policies = entry.schedule.policies

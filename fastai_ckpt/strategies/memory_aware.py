@@ -24,11 +24,11 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, cast
 
 from fastai_ckpt.planning.limits import (
+    backward_chunks_for,
     below_blocks,
-    cuts_for,
+    forward_chunks_for,
     in_time_of_blocks,
     lowest,
-    substitutes_for,
     within_budget,
     within_ratio,
     within_room,
@@ -58,15 +58,14 @@ Choice = Strategy | str | float | None  # a strategy, or a budget in its place
 
 _WORTHWHILE = 0.95  # of a plain step's memory
 _CROWDING = 1 / 8  # of the room for a step: what one tensor may take if it could be run by rows
-_WORTH_MOVING = (
-    0.02  # of a device: with less optimizer state, a step that may fit is tried as it is
-)
+# Of a device. With less optimizer state than that, a step that may fit is tried as it is.
+_WORTH_MOVING = 0.02
 _CROWDED = 0.5  # of a device: from there up, holes in its allocator may deny a step its room
 _HALF_IS_SLOW = (
     "Half of a step's memory would take longer than a checkpoint at each block in this model: a "
     "step takes {:.0%} of a plain one's. If that is too much, pass ratio=0.5."
 )
-_BUDGET_LIKE = re.compile(r"^\s*([\d.]|min|low)", re.IGNORECASE)  # and not the name of a strategy
+_BUDGET = re.compile(r"^\s*([\d.]|min|low)", re.IGNORECASE)  # and not the name of a strategy
 # The budgets that need no number, each with the way to its plan.
 AIMS: dict[object, Callable[[CostModel, bool, Progress], Simulation]] = {
     "low": below_blocks,
@@ -96,8 +95,8 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
     plain = int(plan.costs.plain_profile().max())
     return Schedule(
         policies=plan.chosen_policies(),
-        substitutes=substitutes_for(plan),
-        cuts=cuts_for(plan),
+        backward_chunks=backward_chunks_for(plan),
+        forward_chunks=forward_chunks_for(plan),
         exact=forecast.exact,
         offloads_state=forecast.static.on_host > 0,
         limit=limit,
@@ -109,7 +108,7 @@ def _schedule_of(plan: Simulation, forecast: Forecast, limit: Limit) -> Schedule
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #74ca43be
 def _room_on_device(forecast: Forecast, capacity: int) -> int:
-    """What a step may take of a device that has `capacity`, without the guard acting."""
+    """What a step may take of a device that has `capacity`, without the evictor acting."""
     free = capacity - forecast.static.resident - forecast.step.survivor_bytes
     return int((1 - HEADROOM) * OF_FREE_MEMORY * free / forecast.fragmentation)
 
@@ -134,8 +133,8 @@ def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation
     Only what is certain counts. A step that may fit is tried.
     """
     static, costs = certain_memory(workload), plan.costs
-    moments = zip(costs.needs(), costs.moments, strict=True)
-    floor = max(need - moment.overhead - moment.guessed for need, moment in moments)
+    time_steps = zip(costs.needs(), costs.time_steps, strict=True)
+    floor = max(need - time_step.overhead - time_step.guessed for need, time_step in time_steps)
     step = max(floor - costs.loss_bytes, static.gradients + static.stepping)
     need = static.weights + static.other + static.optimizer + step
     if need > (capacity := workload.capacity(static)):
@@ -263,8 +262,8 @@ def _plan_each_device(
     for backend, other in zip(workload.backends[1:], others, strict=True):
         for index in [value.index for value in recording.values if value.backend is backend]:
             first.policies[index] = other.policies.get(index, RECOMPUTE_EACH_USE)
-        first.substitutes |= other.substitutes
-        first.cuts |= other.cuts
+        first.backward_chunks |= other.backward_chunks
+        first.forward_chunks |= other.forward_chunks
         first.offloads_state |= other.offloads_state
         first.idle, first.replan, first.warning = False, None, first.warning or other.warning
         first.elsewhere[str(backend.device)] = cast(Prediction, other.prediction)
@@ -374,7 +373,7 @@ class MemoryAware(Strategy):
         return plan, ""
 
     def limit(self, forecast: Forecast, budget: int | None) -> Limit:
-        """`budget`, or our ratio, as the guard keeps it."""
+        """`budget`, or our ratio, as the evictor keeps it."""
         if budget is None and self.ratio is None:  # whatever its plan comes to
             return Limit(f"budget={self.budget!r}", 0, ratio=1, strict=False, aim=True)
         if budget is None:
@@ -393,9 +392,9 @@ def _why_not_half(forecast: Forecast, plan: Simulation, least: float) -> str:
             f"Half of a step's memory is out of reach for this model: {peaks} If that is too much, "
             f"lower the batch size. If it will do, pass ratio={least:g}."
         )
-    block = plan.costs.moments[int(plan.profile.argmax())].block or "the loss"
+    block = plan.costs.time_steps[int(plan.profile.argmax())].block or "the loss"
     fix = "Lower the batch size, or the size of each sample"
-    if 2 * static.resident > forecast.plain_peak:
+    if static.resident > plan.costs.plain_profile().max():
         fix = "Freeze layers, or use an optimizer with less state"
     return (
         f"There is nothing to save in this model, so half is out of reach: {peaks} The rest is "
@@ -448,9 +447,7 @@ def strategy_from(
         return None if exact is offload is True else BestEffort(exact, offload)
     if strategy is None:
         return MemoryAware(budget, ratio=ratio, exact=exact, offload=offload)
-    if isinstance(strategy, int | float) or (
-        isinstance(strategy, str) and _BUDGET_LIKE.search(strategy)
-    ):
+    if isinstance(strategy, int | float) or (isinstance(strategy, str) and _BUDGET.match(strategy)):
         return MemoryAware(strategy, exact=exact, offload=offload)
     if not exact is offload is True:
         option = f"exact={exact!r}" if exact is not True else f"offload={offload!r}"

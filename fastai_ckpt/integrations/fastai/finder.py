@@ -141,8 +141,8 @@ class MemoryFinder(WrappingCallback):
         dry_run(self._forward, do_batch)
 
     def after_loss(self) -> None:
-        # The first rehearsal's times include compiling its kernels.
-        self._forecast = forecast_of(self._forward, self.learn.loss_grad, rehearsals=2)
+        # The first backward profile's times include compiling its kernels.
+        self._forecast = forecast_of(self._forward, self.learn.loss_grad, repeats=2)
         raise CancelFitException
 
     def run_on(self, learn: Learner) -> Forecast:

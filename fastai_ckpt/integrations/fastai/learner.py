@@ -125,13 +125,9 @@ def _load(
     if learn.opt is None:
         learn.create_opt()
     strategy = getattr(callbacks_of(learn)[-1], "strategy", None)
-    offloads = fastai_offloads(learn.opt)
-    if (
-        device is None
-        and strategy
-        and not isinstance(learn.opt, Lookahead)
-        and expect_state(strategy, offloads)
-    ):
+    # Lookahead's slow weights have to be on the device.
+    offloads = [] if isinstance(learn.opt, Lookahead) else fastai_offloads(learn.opt)
+    if device is None and strategy and expect_state(strategy, offloads):
         device = HOST.device
     return original(file, device=device, **options)
 

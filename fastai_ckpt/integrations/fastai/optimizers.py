@@ -18,7 +18,7 @@ from torch import Tensor
 from ...backends.registry import backend_of
 from ...compat.patches import wrap_method
 from ...graph.backward import note_step, optimizers, pending, step_watchers
-from ...measure.optimizers import measure_optimizer, torch_state, torch_twin
+from ...measure.workload import measure_optimizer, torch_state, torch_twin
 from ...module import on_first_use
 from ...optimizers.offload import StateOffload, offloads_of
 from ...planning.cost_model import OptimizerMemory
