@@ -253,7 +253,7 @@ def planning(device: str, rounds: int) -> Rows:
 
 def on_a_gpu(device: str, rounds: int) -> Rows:
     """Whole steps of full-size models. It takes a GPU of 60 GB or more."""
-    return whole_steps.table(rounds)
+    return whole_steps.table(rounds, DOCS / "whole-steps.png")
 
 
 def long_sequences(device: str, rounds: int) -> Rows:

@@ -127,4 +127,4 @@ def idle_hooks(workload: Workload) -> nn.Module:
 
 def ours(workload: Workload, strategy: Strategy) -> nn.Module:
     """fastai_ckpt."""
-    return CheckpointModule(workload.model, strategy=strategy)
+    return CheckpointModule(workload.model, strategy=strategy, summary=False)

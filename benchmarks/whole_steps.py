@@ -1,11 +1,13 @@
 """Whole steps of full-size models on a GPU, through fastai's `Learner` and through `Trainer`."""
 
 import gc
+import math
 import statistics
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import timm
@@ -21,6 +23,7 @@ from fastai.vision.all import (
     TrainEvalCallback,
     create_unet_model,
 )
+from matplotlib.figure import Figure
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision.models import resnet
@@ -89,9 +92,12 @@ class Texts(NamedTuple):
     build: Callable[[], nn.Module]
     bs: int
     length: int
+    card: float = math.inf  # the bytes that our callback has to make do with
 
     def fit(self, method: str, count: int, steps: Steps) -> None:
         """Train for `count` steps."""
+        share = 1 if METHODS[method] is None else self.card / torch.cuda.mem_get_info()[1]
+        torch.cuda.set_per_process_memory_fraction(min(float(share), 1.0))
         with torch.device("cuda"):
             model = self.build()
         if method == PER_BLOCK:
@@ -139,6 +145,7 @@ JOBS: dict[str, Images | Texts] = {
     "ViT-B, 256 images": Images(vit, timm.models.vision_transformer.Block, 256),
     "BERT, 64 texts of 512": Texts(bert, 64, 512),
     "1B Llama, 8,192 tokens": Texts(llama_1b, 1, 8192),
+    "the same, with us on an 8 GB card": Texts(llama_1b, 1, 8192, card=8e9),
     "8B Llama with LoRA, 4,096 tokens": Texts(llama_8b, 1, 4096),
     "U-Net, 32 images": Images(unet, resnet.BasicBlock, 32, size=256, segments=True),
     "360M Llama, 4 texts of 2,048": Texts(llama_360m, 4, 2048),
@@ -154,12 +161,31 @@ def measure(job: Images | Texts, method: str, rounds: int) -> tuple[int, float]:
     return max(steps.peaks[UNTIMED:]), statistics.median(steps.seconds[UNTIMED:])
 
 
-def table(rounds: int) -> list[list[str]]:
+def plot(results: dict[str, list[tuple[int, float]]], path: Path) -> None:
+    """Draw the peak and the time of each method, for each job."""
+    figure = Figure(figsize=(9, 5.5), layout="constrained")
+    peaks, times = figure.subplots(1, 2, sharey=True)
+    for at, method in enumerate(METHODS):
+        places = [row + 0.2 * at - 0.3 for row in range(len(results))]
+        peaks.barh(
+            places, [row[at][0] / 1e9 for row in results.values()], 0.2, label=method.strip("`")
+        )
+        times.barh(places, [row[at][1] / row[0][1] for row in results.values()], 0.2)
+    peaks.set(xlabel="peak of all tensor memory, in GB", ylim=(len(results) - 0.5, -0.5))
+    peaks.set_yticks(range(len(results)), results)
+    times.set(xlabel="time of a step (plain = 1)")
+    figure.legend(loc="outside lower center", ncols=len(METHODS))
+    figure.suptitle(f"Whole training steps on: {torch.cuda.get_device_name()}")
+    figure.savefig(path, dpi=100)
+
+
+def table(rounds: int, picture: Path) -> list[list[str]]:
     """A row for each job, and a column for each method."""
     sequences.allow_for_stand_in()
     rows = [["peak → time", *METHODS]]
-    for name, job in JOBS.items():
-        (peak, plain), *others = (measure(job, method, rounds) for method in METHODS)
-        cells = [f"{nbytes / 1e9:.1f} GB → {seconds / plain:.2f}" for nbytes, seconds in others]
+    results = {name: [measure(job, each, rounds) for each in METHODS] for name, job in JOBS.items()}
+    plot(results, picture)
+    for name, ((peak, plain), *others) in results.items():
+        cells = [f"{n / 1e9:.1f} GB ({n / peak:.0%}) → {time / plain:.2f}" for n, time in others]
         rows.append([name, f"{peak / 1e9:.1f} GB, {1000 * plain:.0f} ms", *cells])
     return rows

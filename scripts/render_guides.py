@@ -14,10 +14,19 @@ ROOT = Path(__file__).parents[1]
 
 
 def keep_what_reads_well(cell: nbformat.NotebookNode) -> None:
-    """Drop warnings and progress lines, and prefer text to HTML."""
-    cell.outputs = [output for output in cell.outputs if output.get("name") != "stderr"]
+    """Keep what is printed, our summary and figures. Drop warnings, progress bars and results."""
+    text, others = "", []
+    shown = "text/markdown" if cell.source.startswith("show_doc(") else "image/png"
     for output in cell.outputs:
-        output.get("data", {}).pop("text/html", None)
+        if output.get("name") == "stdout":
+            text += output.text
+        elif output.get("name") == "stderr":
+            text += "".join(re.findall(r"^fastai_ckpt: .*\n", output.text, re.MULTILINE))
+        elif shown in output.get("data", {}):
+            output.data.pop("text/html", None)
+            others.append(output)
+    text = re.sub(r"Exception occured in .*\n\t", "", text)  # fastai's note of the event
+    cell.outputs = [nbformat.v4.new_output("stream", text=text)] * bool(text) + others
 
 
 def as_shown(cell: nbformat.NotebookNode) -> nbformat.NotebookNode:

@@ -1,4 +1,4 @@
-"""The rules of docs/architecture.md, and what importing may change."""
+"""The rules of CONTRIBUTING.md, and what importing may change."""
 
 import ast
 import copy
@@ -44,7 +44,7 @@ def our_imports_of(module):
 
 def layers():
     """The row of each package in the page's table."""
-    table = (ROOT / "docs/architecture.md").read_text("utf-8").split("## Layout")[1].split("##")[0]
+    table = (ROOT / "CONTRIBUTING.md").read_text("utf-8").split("## Layout")[1].split("##")[0]
     rows = [line.split("|")[1] for line in table.splitlines() if line.startswith("| `")]
     return {name: at for at, row in enumerate(rows) for name in re.findall(r"`(\w+)", row)}
 

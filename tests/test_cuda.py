@@ -235,7 +235,7 @@ class TestTheLineWithNoNumber:
         make = lambda: nn.Sequential(nn.Flatten(), nn.Linear(768, 40_000), nn.Linear(40_000, 3))  # noqa: E731
         learn = image_learner(GradientCheckpointCallback(), make=make)
         learn.dls.cuda()
-        with only_free(420 * MB), pytest.raises(BudgetError, match=r"needs .* or more.*less state"):
+        with only_free(420 * MB), pytest.raises(BudgetError, match=r"(?s)needs .* or more.*8-bit"):
             learn.fit(1)
         assert not state_of(learn.opt)
 

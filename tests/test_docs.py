@@ -11,7 +11,7 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
 def test_links(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
         target = page.parent / path if path else page
@@ -24,6 +24,12 @@ def test_links(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text("utf-8")
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+
+
+def test_the_manual_is_short_and_its_guides_show_only_what_a_user_would_type():
+    manual = "\n".join(page.read_text("utf-8") for page in PAGES if page.name != "api.md")
+    assert len([word for word in manual.split() if re.search(r"\w", word)]) <= 10_000
+    assert not re.search(r"^assert |set_seed|IPython", manual, re.MULTILINE)
 
 
 def test_the_reference_names_every_export():

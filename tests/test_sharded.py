@@ -222,4 +222,4 @@ def test_the_guides_script_runs_under_torchrun():
     command = [sys.executable, "-m", "torch.distributed.run", *place, "train.py"]
     done = subprocess.run(command, capture_output=True, text=True, env=environment)
     assert done.returncode == 0, done.stderr[-2000:]
-    assert "Plan for MemoryAware(budget='low')" in done.stdout
+    assert done.stderr.count("fastai_ckpt: the peak is") == 1

@@ -121,7 +121,7 @@ def states(strategy, route, place, block, first, late, extent, views):
 
 
 def can_be_followed(route, place, first, late):
-    """Whether docs/support.md promises that such a write trains."""
+    """Whether docs/details.md promises that such a write trains."""
     by_operator = route in ("in place", "data", "storage")
     is_activation = place not in ("weight", "bias", "buffer", "input")
     if late:
