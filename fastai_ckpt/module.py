@@ -46,7 +46,7 @@ from fastai_ckpt.runtime.checkpointer import (
 
 from .backends.base import Backend
 from .backends.instruments import Meter, Residents
-from .backends.registry import backend_for, backends_of
+from .backends.registry import backend_for, backend_of, backends_of
 from .blocks.structure import Structure
 from .compat.autograd import after_backward, next_sequence_nr
 from .compat.patches import Patch
@@ -86,13 +86,14 @@ def meters_for(
 class StepLog:
     """The history of a model in a loop that we don't see."""
 
-    def __init__(self, measuring: bool = True, history: History | None = None) -> None:
-        self.history, self._measuring = history or History(), measuring
+    def __init__(self, measuring: bool = True) -> None:
+        self.history, self._measuring = History(), measuring
         self._meters: dict[Backend, Meter] = {}
-        self._step, self._count = ExitStack(), len(self.history.rows)
+        self._step, self._count = ExitStack(), 0
+        self._open = False  # a step has begun, and no backward pass has ended it
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StepLog, (self._measuring, self.history)
+        return StepLog, (self._measuring,)  # a copy of a model begins its own
 
     def run(
         self, checkpointer: Checkpointer, model: nn.Module, /, *args: Any, **kwargs: Any
@@ -117,18 +118,22 @@ class StepLog:
         return outputs
 
     def _begin(self, checkpointer: Checkpointer, model: nn.Module, inputs: list[Tensor]) -> None:
-        if waiting_for(checkpointer.scheduler) and self._meters:
+        if self._open and waiting_for(checkpointer.scheduler):
             for meter in self._meters.values():
                 meter.resume()
             return
         check_torch()
         self._step.close()
-        weights = parameters_of(all_modules(model))
-        if backends_of(weights)[0] not in self._meters:  # the model may have moved
-            state = functools.partial(optimizer_state, weights)
+
+        def state() -> list[Tensor]:
+            return optimizer_state(parameters_of(all_modules(model)))
+
+        if backend_of(model.parameters()) not in self._meters:  # the model may have moved
             self._meters = meters_for(model, state, self._measuring, resets=False)
         place, self._count = (0, self._count), self._count + 1
         self._step.enter_context(self.history.batch(self._meters, inputs, place, 0, True))
+        self._step.callback(setattr, self, "_open", False)
+        self._open = True
 
 
 # %% ../nbs/source/14_module.ipynb #ae736d3c

@@ -3,8 +3,10 @@
 import copy
 import functools
 import gc
+import pickle
 import random
 import re
+import weakref
 
 import lightning
 import pytest
@@ -171,6 +173,71 @@ def test_a_learner_saves_loads_and_goes_on_without_the_callback(name):
     assert_identical(outcome(True), outcome(False))
 
 
+def test_a_schedule_keeps_the_budget_from_the_first_step(highest):
+    learn, _ = learner(True), highest()
+    learn.fit_one_cycle(1)
+    assert highest() <= learn.gradient_checkpoint.plan.budget and on_host(state_of(learn.opt))
+
+
+def test_a_new_learner_loads_a_file_that_has_no_room_on_the_device(highest):
+    def outcome(limited):
+        for resumes in (False, True):
+            learn = learner(limited)
+            learn.model.scale = nn.Parameter(torch.ones((), device="cuda"))  # as CLIP has
+            learn.model.register_forward_hook(lambda model, _, output: output * model.scale)
+            if resumes:
+                learn.model.cpu()
+                before, _ = torch.cuda.memory_allocated(), highest()
+                learn.load("half-way")
+                assert (highest() - before < nbytes(learn.model.parameters())) == limited
+            learn.fit(1)
+            learn.save("half-way")
+            trained, learn = result(learn.model, learn.opt), None
+        return trained
+
+    assert_identical(outcome(True), outcome(False))
+
+
+def stepped():
+    optimizer = torch.optim.Adam((model := wide()).parameters())
+    wrapped = CheckpointModule(model, tight(model), optimizer=optimizer)
+    loss_of(wrapped(batch())).backward()
+    optimizer.step()
+    assert on_host(state_of(optimizer))
+    return wrapped, optimizer
+
+
+@pytest.mark.parametrize("how", ["deepcopy", "pickle"])
+def test_a_copy_of_the_optimizer_is_an_ordinary_one(how):
+    wrapped, optimizer = stepped()
+    pair = wrapped.module, optimizer
+    assert b"fastai_ckpt" not in (stored := pickle.dumps(pair))
+    twins = pickle.loads(stored) if how == "pickle" else copy.deepcopy(pair)
+    for model, each in (pair, twins):
+        for weight in model.parameters():
+            weight.grad = torch.ones_like(weight)
+        each.step()
+    assert_identical(result(*pair), result(*twins))
+
+
+def test_an_optimizer_is_freed_without_the_collector():
+    wrapped, optimizer = stepped()
+    alive = weakref.ref(optimizer)
+    del optimizer
+    assert alive() is None
+    loss_of(wrapped(batch())).backward()
+
+
+def test_a_module_does_not_log_the_peak_of_something_else():
+    model = CheckpointModule(wide(), 3)
+    torch.cuda.reset_peak_memory_stats()
+    for other_bytes in (0, 0, 10**8):
+        torch.empty(other_bytes, dtype=torch.uint8, device="cuda")
+        torch.cuda.empty_cache()
+        loss_of(model(batch())).backward()
+    assert list(model.history.peak_bytes.isna()) == [False, False, True]
+
+
 def test_the_bare_callback_uses_the_host_when_the_device_is_too_small():
     model = deep(depth=12, width=512)
     data = [(x, x.repeat(64)) for x in torch.randn(16, 8)]
@@ -308,6 +375,7 @@ def step(model):
 
 
 def peak_of(model):
+    gc.collect()
     for _ in range(4):
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -330,11 +398,32 @@ def test_weights_that_move_are_not_held(move, returns):
     for block in by_hand[1:]:
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     assert peak_of(ours) <= 1.25 * peak_of(by_hand)
+    assert ours.plan.peak_bytes < ours.plan.plain_peak_bytes
 
 
 def test_a_move_that_loses_bits_is_held_as_in_plain_training():
     make = functools.partial(moving, *MOVES["to half precision"], returns=False, first_stay=True)
     assert_identical(train(CheckpointModule(make(), "low"), step), train(make(), step))
+
+
+def test_a_cast_that_begins_to_lose_bits_once_its_weights_have_trained():
+    def outcome(wrap):
+        model = moving(*MOVES["to half precision"], returns=False).requires_grad_()
+        there = functools.partial(cast_to, torch.float32)
+        for block in model[1:]:
+            block.register_full_backward_pre_hook(there)
+        optimizer, run = torch.optim.SGD(model.parameters(), 0.01), wrap(model)
+        for count in range(1, 9):
+            step(run).backward()
+            if count % 4 == 0:
+                optimizer.step()
+        return result(model, optimizer)
+
+    def cast_to(dtype, block, _):
+        for weight in block.parameters():
+            weight.data = weight.data.to(dtype)
+
+    assert_identical(outcome(lambda model: CheckpointModule(model, "low")), outcome(lambda m: m))
 
 
 def test_a_weight_that_comes_back_different_is_refused():

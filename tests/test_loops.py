@@ -5,6 +5,7 @@ import pickle
 import pkgutil
 import random
 import warnings
+import weakref
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -96,6 +97,13 @@ def test_trainer_logs_memory_and_ours_acts_in_place_of_the_models_switch():
     assert len(logged(both, "peak_mem")) == 4 and len(callback.history) == 8
     assert max(logged(both, "peak_mem")) < 0.6 * max(logged(off, "peak_mem"))
     assert both.model.is_gradient_checkpointing
+
+
+def test_a_deleted_trainer_frees_its_model_without_the_collector():
+    model = weakref.ref(
+        trainer("run", GradientCheckpointCallback()).model.base_model.model.lm_head.weight
+    )
+    assert model() is None
 
 
 def test_a_refused_budget_leaves_trainer_usable():

@@ -3,12 +3,20 @@
 import copy
 import pickle
 import re
+import weakref
 
 import pytest
 import torch
+from fastai.tabular.model import TabularModel
 from torch import nn
 
-from fastai_ckpt import CheckpointManager, CheckpointModule, GradientCheckpointCallback, Uniform
+from fastai_ckpt import (
+    BudgetError,
+    CheckpointManager,
+    CheckpointModule,
+    GradientCheckpointCallback,
+    Uniform,
+)
 from fastai_ckpt.planning import progress
 from fastai_ckpt.sizes import format_size, parse_size
 from tests.helpers import convnet, loss_of, mlp, nbytes, step_peak
@@ -84,7 +92,25 @@ def test_a_module_has_a_row_of_history_for_each_step():
     assert double > single
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         loss_of(twin(batch)).backward()
-        assert len(twin.history) == len(history) + 1
+        assert len(twin.history) == 1
+
+
+def test_an_output_that_is_kept_neither_stops_the_history_nor_holds_its_input():
+    model = CheckpointModule(mlp(depth=2))
+    kept = model(torch.randn(8, 16))
+    train(model, torch.optim.SGD(model.parameters()), steps=4)
+    assert len(model.history) == 4 and kept.grad_fn
+    alive = weakref.ref(batch := torch.randn(8, 16))
+    model(batch)
+    del batch
+    assert alive() is None
+
+
+def test_a_refusal_does_not_take_a_tables_columns_for_tokens():
+    model = TabularModel([(9, 64)] * 12, 0, 2, [256] * 4)
+    with pytest.raises(BudgetError, match="batch size of at most") as refusal:
+        CheckpointModule(model, "14MB")(torch.randint(9, (4000, 12)))
+    assert "tokens" not in str(refusal.value)
 
 
 def test_progress_never_runs_backwards(monkeypatch, capsys):

@@ -66,7 +66,10 @@ class _BudgetMeter(Meter):
     """The user may be reading the allocator's peak too, so it is reset only if it has to be."""
 
     def __init__(self, counters: Counters) -> None:
-        self._counters = counters
+        self._counters, self._before, self._ours = counters, 0, 0
+
+    def begin(self, batch: list[Tensor]) -> None:
+        self._before = self._counters.peak()
 
     def lap(self, keep_below: float = 0) -> int:
         if (peak := self._counters.peak()) > keep_below:
@@ -74,7 +77,11 @@ class _BudgetMeter(Meter):
         return peak
 
     def end(self, stepping: float | None) -> Reading:
-        return Reading() if stepping is None else Reading(*self._counters.read())
+        if stepping is None:
+            return Reading()
+        current, peak, reserved = self._counters.read()
+        self._ours = self._ours if peak == self._before else peak  # or it is from something else
+        return Reading(current, peak if peak == self._ours else None, reserved)
 
 
 # %% ../../nbs/source/04_backends/04_accelerator.ipynb #4ad87deb

@@ -42,7 +42,7 @@ from ..operators.purity import barred
 from .backward import Backward, Save
 from .replay import rebuild, recipes_for
 from .schedule import RECOMPUTE_EACH_USE, RECOMPUTE_ONCE
-from .tape import UNNEEDED, Tape
+from .tape import UNNEEDED, WEIGHT, Tape
 from .values import RECOMPUTED, Blank, Kept, Moved, Store, Value
 from .writes import KnownWrites
 
@@ -121,7 +121,7 @@ def _becomes_weight(tape: Tape, data: Tensor) -> None:
         source.readers -= 1
         if source.external and not (source.readers or source in tape.storages.inputs):
             source.store = RECOMPUTED
-    value.recipe, value.store, value.reason = None, RECOMPUTED, "it has become a weight"
+    value.recipe, value.store, value.reason = None, RECOMPUTED, WEIGHT
 
 
 # %% ../../nbs/source/07_graph/14_saver.ipynb #14d042a1
@@ -132,9 +132,11 @@ def _move(
     storage, weights = weight.untyped_storage(), tape.backward.weights
     if not (saves or weights.include(storage)) or "_to_copy" in barred or not fills_storage(weight):
         return
+    # A cast that has lost nothing so far may do so once an optimizer has stepped.
+    checking = tape.cursor.checking or (weight.requires_grad and weight.dtype != data.dtype)
     with unobserved():
-        moved = Moved(weight, tape.cursor.block, 0 if tape.cursor.checking else tape.storages.turn)
-        if tape.cursor.checking or id(weight) not in known.survives:
+        moved = Moved(weight, tape.cursor.block, 0 if checking else tape.storages.turn)
+        if checking or id(weight) not in known.survives:
             known.survives[id(weight)] = moved.survives_in(data)
         if not known.survives[id(weight)]:
             return

@@ -8,6 +8,7 @@ __all__ = [
     "SMALL",
     "STILL_HELD",
     "UNNEEDED",
+    "WEIGHT",
     "Drops",
     "LastLook",
     "Loan",
@@ -55,6 +56,7 @@ from .values import RECOMPUTED, Kept, Op, Value
 # %% ../../nbs/source/07_graph/08_tape.ipynb #c5b4efe8
 CHECKPOINT, STILL_HELD = "it is a checkpoint", "your code still holds it"
 UNNEEDED = "the plan doesn't replay it"
+WEIGHT = "it has become a weight"
 SMALL = 16_384  # bytes: buffers up to this size are copied, as the next call may update them
 
 

@@ -9,11 +9,10 @@ __all__ = ["GradientCheckpointCallback"]
 import functools
 import inspect
 import re
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -64,13 +63,20 @@ def _networks_in(model: nn.Module) -> list[nn.Module]:
     return [model, *map(model.get_submodule, sorted(names))]
 
 
-# %% ../../nbs/source/17_integrations/02_transformers.ipynb #da85854d
-def _load(
-    callback: LoopCallback, trainer: Any, load: Callable[[Any], None], checkpoint: str | None
-) -> None:
-    if checkpoint and callback._on:
-        expect_state(callback.strategy, offloads_of([_optimizer_of(trainer)]))
-    load(checkpoint)
+# %% ../../nbs/source/17_integrations/02_transformers.ipynb #4c6e3677
+@functools.cache
+def _cover_resuming() -> None:
+    """No event fires between making the optimizer and loading its state, which may not fit."""
+    load = Trainer._load_optimizer_and_scheduler
+
+    @functools.wraps(load)
+    def covered(trainer: Trainer, checkpoint: str | None) -> None:
+        for each in trainer.callback_handler.callbacks if checkpoint else ():
+            if isinstance(each, LoopCallback) and each._on:
+                expect_state(each.strategy, offloads_of([_optimizer_of(trainer)]))
+        load(trainer, checkpoint)
+
+    Trainer._load_optimizer_and_scheduler = covered  # type: ignore[method-assign,assignment]
 
 
 # %% ../../nbs/source/17_integrations/02_transformers.ipynb #e947ab62
@@ -84,10 +90,9 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
     _bare = False  # it was given no limit, and has found a switch
     _in_pass = False  # stays true if the running pass stops recording
 
-    def on_init_end(self, *_: Any, **__: Any) -> None:
-        trainer = _calling_trainer()  # no event fires before it resumes
-        load = functools.partial(_load, self, weakref.proxy(trainer))
-        wrap_method(trainer, "_load_optimizer_and_scheduler", load)
+    def __new__(cls, *_: Any, **__: Any) -> Self:
+        _cover_resuming()
+        return super().__new__(cls)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, stack, self._switch = _calling_trainer(), self._begin_fit(), OwnSwitch()

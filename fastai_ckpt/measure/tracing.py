@@ -26,6 +26,7 @@ from ..backends.base import Backend
 from ..compat.tensors import bytes_of, is_shared
 from ..graph.checksums import checksum_bytes
 from ..graph.recording import Recording
+from ..graph.tape import WEIGHT
 from ..graph.values import Op, Value
 from ..planning.cost_model import Activation, Chunked, CostModel, Recipe, TimeStep
 from ..planning.progress import Progress
@@ -222,7 +223,7 @@ def _add_lifetimes(costs: CostModel, recording: Recording) -> None:
         if value.store.tensor is not None and activation.pinned_until is None:
             activation.pinned_until = opening - 1
         activation.keepable = value not in recording.overwritten
-        if value.external:
+        if value.external or (value.reason is WEIGHT and _survives(value)):  # static memory
             continue
         if not activation.keepable:
             activation.held_until = recording.overwritten[value] - 1

@@ -186,7 +186,9 @@ class Workload:
     @property
     def length(self) -> int:
         """The length of the sequences, if the batch is of tokens; otherwise 0."""
-        return sum(t.shape[1] for t in self.inputs[:1] if t.dim() == 2 and t.dtype in _TOKENS)
+        length = sum(t.shape[1] for t in self.inputs[:1] if t.dim() == 2 and t.dtype in _TOKENS)
+        embeddings = sum(isinstance(each, nn.Embedding) for each in self.modules)
+        return length if embeddings < length else 0  # a table has one for each column
 
     def bytes_here(self, tensors: Iterable[Tensor]) -> int:
         """The bytes of those of `tensors` that are on its device."""

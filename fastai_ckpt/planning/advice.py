@@ -52,19 +52,23 @@ def leaner_statics(static: StaticMemory, missing: float, sure: bool = True) -> l
     """The ways to find `missing` bytes outside the step. Unless we are `sure`, it may be more."""
 
     def way(advice: str, freed: int) -> list[Way]:
-        short = f" of the {format_size(missing)} that are missing" * (freed < missing)
-        helps = 10 * freed > missing
-        return [Way(f"{advice} {format_size(freed)}{short}.", freed >= missing)] * helps
+        if freed >= missing:
+            return [Way(f"{advice} {format_size(freed)}.")]
+        share = f"{format_size(freed)} of the {format_size(missing)} that are missing"
+        return [Way(f"{advice} {share}.", enough=False)] if 10 * freed > missing else []
 
     learning = static.gradients + static.optimizer
-    kept = math.floor(100 * (1 - missing / max(learning, 1))) * sure
+    kept = math.floor(100 * (1 - missing / max(learning, 1))) if sure else 0
     fewer = f"Train at most {kept}% as many weights" if kept > 0 else "Train fewer weights"
     in_bytes = static.optimizer - 2 * static.trained  # Adam's two averages, in a byte each
     return [
-        *way("Use an 8-bit optimizer, such as adamw_bnb_8bit: that frees", in_bytes),
+        *way("Use an 8-bit optimizer, from bitsandbytes or torchao: that frees", in_bytes),
         *way(f"{fewer}, by freezing or LoRA: their gradients and state take", learning),
         *way("Delete the tensors that training doesn't use: others take", static.other),
-        *way("Use a smaller or a quantized model: the weights take", static.weights)[: kept <= 0],
+        *way(
+            "Use a smaller or a quantized model: the weights take",
+            0 if kept > 0 else static.weights,
+        ),
     ]
 
 
@@ -84,7 +88,7 @@ def ways_within(
 ) -> tuple[list[Way], int]:
     """What would make the `lean` plan fit `budget`, and the largest batch that does."""
     room, bs, ways = forecast.allowance(budget), forecast.bs, list[Way]()
-    room *= room >= forecast.planning_peak()
+    room = room if room >= forecast.planning_peak() else 0
     ways += _if_inexact(forecast.costs, room, forecast.exact, progress)
     policies = leanest(forecast.costs, progress).chosen_policies()
     max_bs = part = largest_batch(forecast, budget, policies, progress)

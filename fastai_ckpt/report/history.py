@@ -99,6 +99,7 @@ class History:
         try:
             for meter in meters.values():
                 meter.begin(tensors)
+            del tensors  # no backward pass may come to end the batch
             yield
             readings = [meter.end(stepping) for meter in meters.values()]
         except BaseException:  # not in `finally`, where Ctrl-C could cut the only call short

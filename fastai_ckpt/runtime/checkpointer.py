@@ -53,7 +53,7 @@ from ..compat.tensors import bytes_of, held_tensors
 from ..errors import CheckpointError
 from ..graph.evictor import waiting_for
 from ..graph.recording import Recording
-from ..measure.workload import Loop, Workload, measure_optimizer
+from ..measure.workload import Loop, Workload, measure_optimizer, torch_state
 from ..optimizers.offload import StateOffload
 from ..planning.cost_model import OptimizerMemory
 from ..strategies.base import Strategy, check_strategy
@@ -181,13 +181,19 @@ def decline(scheduler: Scheduler, error: UnsupportedError) -> None:
 
 
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #0e427619
-def expect_state(strategy: Strategy, offloads: list[StateOffload], closures: bool = False) -> bool:
+def expect_state(
+    strategy: Strategy,
+    offloads: list[StateOffload],
+    closures: bool = False,
+    backend: Backend | None = None,
+) -> bool:
     """Have these optimizers load their state on the host, if that is wise. Return whether it is."""
     weights = [weight for each in offloads for weight in each.weights() if weight.requires_grad]
-    if not (strategy.offload and (backend := backend_of(weights)).link):
+    if not (strategy.offload and (backend := backend or backend_of(weights)).link):
         return False
     # Adam takes four times the weights, and a load or a step takes more.
-    crowded = 6 * bytes_of(weights) > (strategy.budget_on(backend) or backend.total_memory())
+    need = 5 * bytes_of(weights) + max(bytes_of(weights), backend.allocated())
+    crowded = need > (strategy.budget_on(backend) or backend.total_memory())
     for each in offloads if crowded or closures else ():
         each.attach()
         each.away |= crowded
@@ -195,14 +201,15 @@ def expect_state(strategy: Strategy, offloads: list[StateOffload], closures: boo
 
 
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #4ad9dde0
-def _loop_with(optimizer: Any, strategy: Strategy) -> Loop:
-    """All that we know of a loop of the user's own, who has named its `optimizer`."""
+def _loop_with(optimizer: Any, strategy: Strategy) -> "weakref.WeakKeyDictionary[Any, Loop]":
+    """All that we know of a loop of the user's own, for as long as its `optimizer` lives."""
     optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
     needs = measure_optimizer(optimizer)
     expect_state(strategy, needs.offloads, closures=True)
-    return Loop(needs, includes_loss=False)
+    needs = replace(needs, present=functools.partial(torch_state, weakref.proxy(optimizer)))
+    return weakref.WeakKeyDictionary({optimizer: Loop(needs, includes_loss=False)})
 
 
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #cf9492df
@@ -211,7 +218,7 @@ class Checkpointer:
 
     def __init__(self, strategy: Strategy, summary: bool = True, optimizer: Any = None) -> None:
         self.strategy, self.summary = check_strategy(strategy), summary
-        self.loop = None if optimizer is None else _loop_with(optimizer, strategy)
+        self._loops = {} if optimizer is None else _loop_with(optimizer, strategy)
         self.scheduler = Scheduler(strategy)
         self.added: list[str] = []  # names that were made checkpoints by hand
         self.named: set[str] = set()  # the modules that `added` and the strategy name
@@ -250,7 +257,8 @@ class Checkpointer:
         """A pass of `model` on `inputs`, ready to `run`. It may raise `UnsupportedError`."""
         check_supported(modules := all_modules(model))
         structure = self.bind(model, modules)
-        workload = Workload(modules, held_tensors(inputs), loop or self.loop)
+        loop = loop or next(iter(self._loops.values()), None)
+        workload = Workload(modules, held_tensors(inputs), loop)
         workload.summary = self.summary and self.strategy.drops
         workload.whole |= self.inspector is not None
         ranks.sharded |= bool(workload.sharded)

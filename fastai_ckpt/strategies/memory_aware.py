@@ -158,9 +158,10 @@ def _fit_budget(
     # The caller may hold a copy of the weights, of which no allocator would tell us.
     blind = not (workload.allocated or workload.loop.includes_loss)
     spare = blind * workload.bytes_here(p for p in workload.parameters if p.requires_grad)
-    twin = _with_state_on_host(strategy, workload)
-    likely = twin.static_memory() if twin else forecast.static
-    statics = forecast.static, certain_memory(workload), likely, certain_memory(twin or workload)
+    leanest = _with_state_on_host(strategy, workload) or workload
+    likely = leanest.static_memory() if leanest is not workload else forecast.static
+    # First as it is, then with the state on the host, and last without any estimate.
+    statics = forecast.static, likely, certain_memory(leanest)
     for static, room in dict.fromkeys(itertools.product(statics, [budget - spare, budget])):
         forecast = replace(forecast, static=static)
         if plan := within_budget(forecast, room, progress):

@@ -11,7 +11,6 @@ __all__ = [
     "resized",
     "samples_in",
     "samples_of",
-    "training_backend",
 ]
 
 # %% ../../../nbs/source/17_integrations/fastai/03_finder.ipynb #5916adab
@@ -29,12 +28,18 @@ from fastai.callback.core import Callback, CancelFitException
 from fastai.data.load import DataLoader
 from fastai.learner import Learner, Recorder
 from fastai.optimizer import SGD
-from fastai.torch_core import apply, default_device, to_device
+from fastai.torch_core import apply, to_device
 from fastprogress.fastprogress import progress_bar
 from torch import Tensor, nn
 
-from ...backends.base import Backend
-from ...backends.registry import HOST, backend_for, backend_of
+from fastai_ckpt.integrations.fastai.learner import (
+    WrappingCallback,
+    held_by_callbacks,
+    is_ours,
+    training_backend,
+)
+
+from ...backends.registry import HOST, backend_for
 from ...compat.tensors import bytes_of, held_tensors, tree_flatten
 from ...errors import CheckpointError
 from ...measure.workload import Loop
@@ -47,7 +52,6 @@ from ...runtime.checkpointer import Checkpointer
 from ...runtime.forward_pass import dry_run, forecast_of, preserved
 from ...sizes import Share, parse_size, round_size
 from ...strategies.memory_aware import MemoryAware, resolve_budget
-from .learner import WrappingCallback, held_by_callbacks, is_ours
 from .optimizers import measure_fastai_optimizer
 
 # %% ../../../nbs/source/17_integrations/fastai/03_finder.ipynb #3e5bfb05
@@ -91,14 +95,6 @@ def samples_of(loader: Any) -> int:
     if count is None and isinstance(dataset := getattr(loader, "dataset", None), Sized):
         count = len(dataset)
     return count or 2**30
-
-
-# %% ../../../nbs/source/17_integrations/fastai/03_finder.ipynb #badab209
-def training_backend(learn: Learner) -> Backend:
-    """The backend that `learn` will train on. A fit begins by moving the model to its data."""
-    device = getattr(learn.dls, "device", default_device())
-    weights = learn.model.parameters()
-    return backend_of(weights) if device is None else backend_for(torch.device(device))
 
 
 # %% ../../../nbs/source/17_integrations/fastai/03_finder.ipynb #d9c954e8

@@ -20,7 +20,7 @@ from ...compat.patches import wrap_method
 from ...graph.backward import note_step, optimizers, pending, step_watchers
 from ...measure.workload import measure_optimizer, torch_state, torch_twin
 from ...module import on_first_use
-from ...optimizers.offload import StateOffload, offloads_of
+from ...optimizers.offload import StateOffload, can_wait, offloads_of
 from ...planning.cost_model import OptimizerMemory
 
 
@@ -41,7 +41,8 @@ def _twin(optimizer: Any, weights: list[Tensor]) -> Any:
         return _twin(optimizer.opt, weights)
     if isinstance(optimizer, torch.optim.Optimizer):
         return torch_twin(optimizer, weights)
-    return Optimizer(weights, optimizer.cbs, **optimizer.hypers[0])
+    hypers = {name: [each] for name, each in optimizer.hypers[0].items()}  # for one group
+    return Optimizer(weights, optimizer.cbs, **hypers)
 
 
 # %% ../../../nbs/source/17_integrations/fastai/00_optimizers.ipynb #f12958d8
@@ -53,6 +54,11 @@ class _FastaiOffload(StateOffload):
 
     def _wrap_step(self) -> None:
         wrap_method(self.optimizer, "step", self._around)
+
+    def loaded_on_host(self, device: torch.device) -> None:
+        for weight, own in self.optimizer.state.items():
+            others = [n for n in own if isinstance(own[n], Tensor) and not can_wait(own[n], weight)]
+            own.update({name: own[name].to(device) for name in others})
 
     def _around(self, step: Callable[..., None], closure: object = None) -> None:
         if closure is not None or not self.wanted:
