@@ -2448,6 +2448,7 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                           'fastai_ckpt/module.py'),
                                     'fastai_ckpt.module._WithWrappedSignature.__init__': ( 'source/module.html#_withwrappedsignature.__init__',
                                                                                            'fastai_ckpt/module.py'),
+                                    'fastai_ckpt.module._close': ('source/module.html#_close', 'fastai_ckpt/module.py'),
                                     'fastai_ckpt.module._finish': ('source/module.html#_finish', 'fastai_ckpt/module.py'),
                                     'fastai_ckpt.module._is_count': ('source/module.html#_is_count', 'fastai_ckpt/module.py'),
                                     'fastai_ckpt.module._nest_keys': ('source/module.html#_nest_keys', 'fastai_ckpt/module.py'),

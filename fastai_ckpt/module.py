@@ -19,6 +19,7 @@ import functools
 import inspect
 import numbers
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -82,6 +83,12 @@ def meters_for(
     return {b: b.meter(residents, compiled, resets) if measuring else Meter() for b in backends}
 
 
+# %% ../nbs/source/14_module.ipynb #acaff232
+def _close(step: "weakref.ref[ExitStack]") -> None:
+    if (stack := step()) is not None:
+        stack.close()
+
+
 # %% ../nbs/source/14_module.ipynb #f99ed76e
 class StepLog:
     """The history of a model in a loop that we don't see."""
@@ -112,7 +119,7 @@ class StepLog:
             raise
         for meter in self._meters.values():
             meter.before_backward(roots, first_node)
-        end = self._step.close
+        end = functools.partial(_close, weakref.ref(self._step))  # the collector can't see a hook
         for node in {root.grad_fn for root in roots if root.grad_fn is not None}:
             node.register_prehook(lambda _: after_backward(end))
         return outputs

@@ -211,7 +211,8 @@ def stepped():
 def test_a_copy_of_the_optimizer_is_an_ordinary_one(how):
     wrapped, optimizer = stepped()
     pair = wrapped.module, optimizer
-    assert b"fastai_ckpt" not in (stored := pickle.dumps(pair))
+    stored = pickle.dumps(pair)
+    assert b"fastai_ckpt" not in stored
     twins = pickle.loads(stored) if how == "pickle" else copy.deepcopy(pair)
     for model, each in (pair, twins):
         for weight in model.parameters():

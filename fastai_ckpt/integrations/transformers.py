@@ -76,7 +76,7 @@ def _cover_resuming() -> None:
                 expect_state(each.strategy, offloads_of([_optimizer_of(trainer)]))
         load(trainer, checkpoint)
 
-    Trainer._load_optimizer_and_scheduler = covered  # type: ignore[method-assign,assignment]
+    Trainer._load_optimizer_and_scheduler = covered
 
 
 # %% ../../nbs/source/17_integrations/02_transformers.ipynb #e947ab62
@@ -92,7 +92,7 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
 
     def __new__(cls, *_: Any, **__: Any) -> Self:
         _cover_resuming()
-        return super().__new__(cls)
+        return object.__new__(cls)
 
     def on_train_begin(self, *_: Any, **__: Any) -> None:
         trainer, stack, self._switch = _calling_trainer(), self._begin_fit(), OwnSwitch()

@@ -167,7 +167,8 @@ class StateOffload:
         """A whole file was read onto the host. Put what no step would fetch on `device`."""
 
     def _getstate(self) -> dict[str, Any]:
-        state = dict(type(self.optimizer).__getstate__(self.optimizer))
+        kind: Any = type(self.optimizer)
+        state = dict(kind.__getstate__(self.optimizer))
         for ours in ("_state_offload", "__getstate__", "step"):
             state.pop(ours, None)
         return {**state, "state": _StateToCopy(state["state"])} if self.away else state
