@@ -111,9 +111,9 @@ def _fastest(
     if costs.host is not None and limit < by_blocks(costs).peak:
         costs = with_offloading(costs)
     is_clear = limit >= _CLEAR * max(costs.needs())
-    if is_clear and (plan := fastest(costs, limit, progress)).peak <= limit:
+    if is_clear and (plan := fastest(costs, limit, progress, firm)).peak <= limit:
         return plan
-    plan = fastest(some := in_chunks(costs, exact, progress), limit, progress)
+    plan = fastest(some := in_chunks(costs, exact, progress), limit, progress, firm)
     if plan.peak <= limit or not firm:
         return plan
     more = in_chunks(costs, exact, progress, thorough=True)

@@ -351,12 +351,17 @@ def _improve(moves: Moves, limit: int, rng: random.Random) -> Simulation:
 
 
 # %% ../../nbs/source/09_planning/05_search.ipynb #ccd2999a
-def fastest(costs: CostModel, limit: int, progress: Progress) -> Simulation:
-    """The fastest plan found within `limit`; failing that the leanest, which is over it."""
+def fastest(costs: CostModel, limit: int, progress: Progress, firm: bool = True) -> Simulation:
+    """The fastest plan found within `limit`; failing that the leanest, which is over it.
+
+    A deep model's leanest plan takes seconds to find, so that is done only for a `firm` limit.
+    """
     moves, rng = Moves(costs, progress), random.Random(0)
     if moves.kinds:
         start_from_repeats(moves, limit)
     if not _fit(moves, limit, rng, moves.rounds // 4):
+        if moves.kinds and not firm:
+            return moves.simulation
         lean = leanest(costs, progress)
         # A batch size that we suggested must fit, and it was the plan of another that said so.
         known = _lean_plans(_shape_of(costs)).values()
