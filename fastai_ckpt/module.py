@@ -17,6 +17,7 @@ __all__ = [
 # %% ../nbs/source/14_module.ipynb #5be156f9
 import functools
 import inspect
+import itertools
 import numbers
 import types
 import weakref
@@ -47,7 +48,7 @@ from fastai_ckpt.runtime.checkpointer import (
 
 from .backends.base import Backend
 from .backends.instruments import Meter, Residents
-from .backends.registry import backend_for, backend_of, backends_of
+from .backends.registry import HOST, backend_for, backend_of, backends_of
 from .blocks.structure import Structure
 from .compat.autograd import after_backward, next_sequence_nr
 from .compat.patches import Patch
@@ -84,6 +85,12 @@ def meters_for(
 
 
 # %% ../nbs/source/14_module.ipynb #acaff232
+# A CPU's memory is counted tensor by tensor, which can take as long as a step of tiny ones. So that
+# is done for so many steps, and then for one in as many.
+_METERED = 10
+
+
+# %% ../nbs/source/14_module.ipynb #08e32e64
 def _close(step: "weakref.ref[ExitStack]") -> None:
     if (stack := step()) is not None:
         stack.close()
@@ -135,8 +142,10 @@ class StepLog:
         def state() -> list[Tensor]:
             return optimizer_state(parameters_of(all_modules(model)))
 
-        if backend_of(model.parameters()) not in self._meters:  # the model may have moved
-            self._meters = meters_for(model, state, self._measuring, resets=False)
+        backend = backend_of(itertools.islice(model.parameters(), 1))  # the model may have moved
+        if backend is HOST or backend not in self._meters:
+            due = backend is not HOST or self._count < _METERED or not self._count % _METERED
+            self._meters = meters_for(model, state, self._measuring and due, resets=False)
         place, self._count = (0, self._count), self._count + 1
         self._step.enter_context(self.history.batch(self._meters, inputs, place, 0, True))
         self._step.callback(setattr, self, "_open", False)

@@ -95,6 +95,13 @@ def test_a_module_has_a_row_of_history_for_each_step():
         assert len(twin.history) == 1
 
 
+def test_a_cpus_later_steps_are_measured_one_in_ten():
+    model = CheckpointModule(mlp(depth=2))
+    train(model, torch.optim.Adam(model.parameters()), steps=21)
+    peaks = model.history.peak_bytes.dropna()
+    assert list(peaks.index) == [*range(11), 20] and peaks[20] == peaks[9]
+
+
 def test_an_output_that_is_kept_neither_stops_the_history_nor_holds_its_input():
     model = CheckpointModule(mlp(depth=2))
     kept = model(torch.randn(8, 16))

@@ -19,10 +19,12 @@ __all__ = [
 # %% ../../nbs/source/07_graph/01_checksums.ipynb #9446402e
 import atexit
 import contextlib
+import ctypes
 import functools
 import itertools
 import sys
 import weakref
+import zlib
 from collections import defaultdict
 from typing import NamedTuple, NoReturn
 
@@ -77,8 +79,12 @@ def _table(nbytes: int) -> Layout:
 # %% ../../nbs/source/07_graph/01_checksums.ipynb #bd7db4f8
 def checksum(storage: torch.UntypedStorage, nbytes: int = sys.maxsize) -> Tensor:
     """The first `nbytes` of `storage`, or all, read as a table of integers and summed by column."""
+    layout = _table(nbytes := min(nbytes, storage.nbytes()))
     with unobserved():
-        words = on_storage(storage, _table(min(nbytes, storage.nbytes())))
+        if layout[2][1] == 1 and backend_for(storage.device) is HOST:  # sooner done than a kernel
+            crc = zlib.crc32(ctypes.string_at(storage.data_ptr(), nbytes))
+            return torch.full((1,), crc, device=HOST.device)
+        words = on_storage(storage, layout)
         if words.size(1) == 1:  # columns would outweigh so few words, so each counts by its place
             words = words * torch.arange(1, 2 * len(words) + 1, 2, device=words.device)[:, None]
         sums = words.sum(0, dtype=words.dtype)
