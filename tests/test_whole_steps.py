@@ -221,7 +221,8 @@ def with_duals(model, x):
 )
 def test_transforms_train_exactly_and_warn(transform, inside):
     def make():
-        return Lambda(lambda m, x: sum(transform(m.net, x.sin())), net=mlp()) if inside else mlp()
+        net = mlp().insert(1, nn.LayerNorm(16))  # whose derivative rounds differently under a mode
+        return Lambda(lambda m, x: sum(transform(m.net, x.sin())), net=net) if inside else net
 
     def step(model):
         x = torch.randn(4, 16)
@@ -232,6 +233,18 @@ def test_transforms_train_exactly_and_warn(transform, inside):
             make, lambda m: CheckpointModule(m, strategy=Uniform(1)), step, replays=False
         )
     assert_nothing_left_on()
+
+
+def test_experts_that_share_a_batch_differently_in_each_step_are_planned_once():
+    def routed(m, x):
+        parts = x.tensor_split([int(torch.randint(100, 412, ()))])
+        return torch.cat([m.one(parts[0]), m.other(parts[1])])
+
+    seed()
+    model = CheckpointModule(Lambda(routed, one=mlp(), other=mlp()), ratio=0.7)
+    for _ in range(12):
+        loss_of(model(torch.randn(512, 16))).backward()
+    assert len(model._checkpointer.scheduler.controller.entries) == 1
 
 
 def test_a_whole_resnet_simply_saves():

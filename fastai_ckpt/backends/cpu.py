@@ -21,6 +21,7 @@ from torch.utils.hooks import RemovableHandle
 from fastai_ckpt.compat.autograd import (
     before_transform,
     free_without_recursion,
+    in_transform,
     is_foreign,
     next_sequence_nr,
     sequence_nr,
@@ -158,6 +159,8 @@ class CpuMeter(Meter, Observer):
         self.resume()
 
     def resume(self) -> None:
+        if in_transform():  # whose formulas round differently under a mode
+            return self._go_blind()
         before_transform.stack.append(self._go_blind)
         self.start()
 

@@ -89,7 +89,8 @@ class Formula:
         """The first row of each chunk, and the one after its last."""
         sources = self.sources()
         widest = max(self.width, *[each.width for each in sources if not each.shared], 1)
-        roomy = any(each.room >= _AMPLE * 4 * self.count * widest for each in sources)
+        # What a product makes on the way may be far wider than its sources and its result.
+        roomy = self.exact and any(s.room >= _AMPLE * 4 * self.count * widest for s in sources)
         most = min(self.count // (_FEW_CHUNKS if roomy else _CHUNKS), _MOST_ELEMENTS // widest)
         # No chunk has just one row, whose sum a CPU would share out among its threads.
         starts = range(0, max(self.count - 1, 1), max(most // ALIGNMENT, 1) * ALIGNMENT)

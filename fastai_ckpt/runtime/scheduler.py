@@ -214,7 +214,8 @@ class Scheduler:
         """The pass stays with the plan that it started with, or with the evictor."""
         self.controller.remember(entry)
         if entry.key != key or not recording.backward.reservation.measured:
-            outcome.unplanned = key, recording.path.hash, sum(v.nbytes for v in recording.values)
+            sizes = hash(tuple([value.nbytes for value in recording.values]))
+            outcome.unplanned = key, recording.path.hash, sizes
         if entry.path is recording.path and entry.shortcuts is None:  # a first pass is often odd
             policies = entry.schedule.policies
             entry.shortcuts = Shortcuts(recording.ops, recording.values, recording.saved, policies)
