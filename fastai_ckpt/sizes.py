@@ -64,7 +64,7 @@ def parse_size(size: object, name: str = "budget") -> int | Share:
             f"{name}={size!r} is ambiguous: write '{number * 100:g}%' for a share of the device's "
             f"memory, ratio={number:g} for a share of plain training's, or '{number:g}GB'."
         )
-    if unit is None and number < 1000:
+    if unit is None and number < (10**5 if isinstance(size, str) else 1000):  # or a card's name
         raise ValueError(
             f"{name}={size!r} is ambiguous: it has no unit. Write '{number:g}GB' or '{number:g}MB'."
         )

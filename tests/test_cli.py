@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from transformers import LlamaConfig, ViTConfig
+from transformers import Gemma2Config, GPT2Config, LlamaConfig, ViTConfig
 
 import fastai_ckpt
 from fastai_ckpt.cli import check, compare
@@ -173,6 +173,9 @@ def test_digits_need_no_download():
         ("plan llama", "give your card's size"),
         ("plan llama --card 8GB --precision int3", "not one of bf16"),
         ("plan llama --length 1,5", "whole number of 1 or more, not '1,5'"),
+        ("plan ./lama --card 8GB", "no folder named './lama'"),
+        ("plan llama --card 4090", "it has no unit"),
+        ("plan llama --card 8GB --precision 4bit", "Pass --lora-rank"),
         ("plan vit --card 8GB", "vit model is not a causal language model"),
     ],
 )
@@ -191,6 +194,26 @@ def test_bad_input_gets_a_message(arguments, message, capsys):
 def test_plan_answers_for_a_batch_that_this_machine_could_not_run(arch, capsys):
     assert main(["plan", arch, "--size", "160", "--bs", "1000000", "--budget", "8GB"]) == 0
     assert "A batch of 1000000 does not fit 8 GB" in capsys.readouterr().out
+
+
+def planned(config, capsys, *arguments):
+    """The figures of `plan` for the callback, from a config that an editor has saved with a BOM."""
+    Path("config.json").write_text(config.to_json_string(), "utf-8-sig")
+    assert main(["plan", "./config.json", "--card", "1GB", *arguments]) == 0
+    (line,) = [row for row in capsys.readouterr().out.splitlines() if row.startswith("longest")]
+    return int(line.split()[-1].replace(",", ""))
+
+
+def test_plan_knows_eager_attention_quantized_weights_and_learned_positions(capsys):
+    sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 2}
+    sizes |= {"vocab_size": 100, "num_attention_heads": 8, "num_key_value_heads": 8}
+    lora = "--lora-rank", "8"
+    usual = planned(LlamaConfig(**sizes), capsys, *lora)
+    assert planned(Gemma2Config(**sizes), capsys, *lora) < 0.7 * usual
+    in_4_bits = LlamaConfig(**sizes, quantization_config={"load_in_4bit": True})
+    quantized = planned(in_4_bits, capsys, *lora)
+    assert usual < quantized == planned(LlamaConfig(**sizes), capsys, *lora, "--precision", "4bit")
+    assert planned(GPT2Config(n_layer=1, n_positions=128), capsys, "--precision", "float16") == 128
 
 
 def test_plan_answers_for_a_language_model_from_its_config(capsys):

@@ -229,6 +229,14 @@ def test_an_optimizer_is_freed_without_the_collector():
     loss_of(wrapped(batch())).backward()
 
 
+def test_a_module_that_was_given_no_optimizer_is_summed_up_too(capsys):
+    optimizer = torch.optim.Adam((model := CheckpointModule(wide(), "low")).parameters())
+    for _ in range(3):
+        loss_of(model(batch())).backward()
+        optimizer.step()
+    assert capsys.readouterr().err.count("fastai_ckpt: the peak is") == 1
+
+
 def test_a_module_does_not_log_the_peak_of_something_else():
     model = CheckpointModule(wide(), 3)
     torch.cuda.reset_peak_memory_stats()

@@ -20,6 +20,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainerCallback, TrainingArguments
 
+import fastai_ckpt
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import BudgetError, CheckpointError, CheckpointModule, CheckpointWarning, Uniform
 from fastai_ckpt.backends.registry import HOST
@@ -97,6 +98,11 @@ def test_trainer_logs_memory_and_ours_acts_in_place_of_the_models_switch():
     assert len(logged(both, "peak_mem")) == 4 and len(callback.history) == 8
     assert max(logged(both, "peak_mem")) < 0.6 * max(logged(off, "peak_mem"))
     assert both.model.is_gradient_checkpointing
+
+
+def test_a_trainer_that_is_given_fastais_callback_names_its_own():
+    with pytest.raises(TypeError, match=r"fastai_ckpt\.integrations\.transformers"):
+        trainer("run", fastai_ckpt.GradientCheckpointCallback())
 
 
 def test_a_deleted_trainer_frees_its_model_without_the_collector():

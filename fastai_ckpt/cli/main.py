@@ -7,8 +7,10 @@ __all__ = ["main", "plan"]
 
 # %% ../../nbs/source/18_cli/04_main.ipynb #8f5789e2
 import argparse
+import logging
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -86,6 +88,12 @@ def _count(text: str) -> int:
     return int(text.replace(",", ""))
 
 
+# %% ../../nbs/source/18_cli/04_main.ipynb #3a45aa06
+def _choice(text: str) -> str:
+    """A name as we spell it, from the way that PyTorch or transformers does."""
+    return text.strip().lower().replace("_", "-").replace("bfloat", "bf").replace("float", "fp")
+
+
 # %% ../../nbs/source/18_cli/04_main.ipynb #851151b1
 def _ratio(text: str) -> float | None:
     try:
@@ -131,7 +139,7 @@ def _parser() -> argparse.ArgumentParser:
     summary = "predict whether a model fits, with no data and no weights"
     command = commands.add_parser("plan", help=summary, description=summary)
     command.add_argument("model", help=f"{arch_help}; or a language model's name or folder")
-    command.add_argument("--bs", type=_count, help="the batch size (default: 64; for text, 1)")
+    command.add_argument("--bs", "--batch-size", type=_count, help="(default: 64; for text, 1)")
     command.add_argument(
         "--budget", "--card", help=f"{budget_help} (default: what this device has free)"
     )
@@ -139,10 +147,10 @@ def _parser() -> argparse.ArgumentParser:
     command.add_argument("--size", type=_count, default=224, help="in pixels (default: 224)")
     text = command.add_argument_group("for a language model")
     text.add_argument("--length", type=_count, help="in tokens (default: 2048)")
-    text.add_argument("--precision", type=str.lower, help="bf16 (default), fp16, mixed or fp32")
+    text.add_argument("--precision", type=_choice, help="bf16 (default), fp16, mixed, fp32 or 4bit")
     text.add_argument("--lora-rank", type=_count, help="(default: all weights train)")
     text.add_argument(
-        "--optimizer", type=str.lower, help="adamw (default), adamw-8bit, sgd or adafactor"
+        "--optimizer", type=_choice, help="adamw (default), adamw-8bit, sgd or adafactor"
     )
 
     summary = "check on this machine that training is identical and within its limit"
@@ -181,7 +189,7 @@ def _plan(args: argparse.Namespace) -> int:
     name, budget = args.model.strip(), None if args.budget is None else parse_size(args.budget)
     options = {key: vars(args)[key] for key in ("precision", "lora_rank", "optimizer")}
     options = {key: given for key, given in options.items() if given is not None}
-    is_place = re.search(r"[/\\]", name) or Path(name, "config.json").exists()
+    is_place = re.search(r"[/\\]", name) or any(Path(name).glob("*config.json"))
     if not (options or args.length or is_place):
         try:
             arch = find_architecture(name)
@@ -195,8 +203,14 @@ def _plan(args: argparse.Namespace) -> int:
         if (backend := backend_named(args.device or default_device())) is HOST:
             raise ValueError("There is no GPU here, so give your card's size: --card 24GB.")
         card = backend.free_memory() if card is None else to_bytes(card, backend.total_memory)
-    model = language.LanguageModel(config, **options)
-    return language.plan_language(name, model, args.bs or 1, args.length or 2048, card)
+    try:
+        logging.disable()  # libraries advise on training a model, which this is not
+        with warnings.catch_warnings(action="ignore"):
+            model = language.LanguageModel(config, **options)
+    finally:
+        logging.disable(logging.NOTSET)
+    length = args.length or min(2048, model.longest)
+    return language.plan_language(name, model, args.bs or 1, length, card)
 
 
 # %% ../../nbs/source/18_cli/04_main.ipynb #fcf51360

@@ -7,6 +7,8 @@ __all__ = ["OPTIMIZERS", "PRECISIONS", "LanguageModel", "plan_language", "read_c
 
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #7725b432
 import bisect
+import copy
+import json
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -35,32 +37,52 @@ PRECISIONS = {
     "fp16": (torch.float16, torch.float16),
     "mixed": (torch.float32, torch.bfloat16),
     "fp32": (torch.float32, None),
+    "4bit": (torch.bfloat16, torch.bfloat16),  # and its linear layers are quantized
 }
 # The state for each weight: in copies of it, which can wait on the host, and in bytes, which can't
 OPTIMIZERS = {"adamw": (2, 0), "adamw-8bit": (0, 2), "sgd": (0, 0), "adafactor": (0, 0)}
 _LENGTH = 1021  # of the traced sequence
 _MOST_OPS = 60_000  # a 70B model with adapters has two thirds of that
 _HOLES = 1.06  # what an allocator needs for each byte, when it is nearly full
+_SPARE = 1.2  # on a length: an H100 trained on a sixth less than the longest that we estimate
 _REPLAY = 1.35  # on a block's needs with nothing kept: what rebuilding its activations adds
 
 
-# %% ../../nbs/source/18_cli/02_plan_language.ipynb #3bf18818
+# %% ../../nbs/source/18_cli/02_plan_language.ipynb #22a56ad3
+def _from_hub(name: str) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise ValueError(
+            f"Found no folder, and no model on the Hub, named '{name}' "
+            f"({str(error).splitlines()[0]}). Check the spelling and the network; a gated model "
+            "needs `hf auth login`."
+        ) from None
+
+
+# %% ../../nbs/source/18_cli/02_plan_language.ipynb #d8f09ef1
 def read_config(name: str) -> Any:
     """The config of a model on the Hugging Face Hub, or in a folder. No weights are read."""
-    path = Path(name).expanduser()
-    if path.is_dir() and not (path / "config.json").is_file():
-        raise ValueError(f"'{name}' has no config.json. Give a folder made by save_pretrained.")
-    try:
-        source = path if path.exists() else name
-        return transformers.AutoConfig.from_pretrained(source, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        problem = (
-            "Can't use the folder" if path.exists() else "Found no folder, and no model on the Hub,"
-        )
+    if not (path := Path(name).expanduser()).exists():
+        if name.startswith((".", "/", "~")):
+            raise ValueError(f"There is no folder named '{name}'. Check the spelling.")
+        return _from_hub(name)
+    if not (file := path / "config.json" if path.is_dir() else path).is_file():
         raise ValueError(
-            f"{problem} named '{name}' ({str(error).splitlines()[0][:200]}). Check the spelling "
-            "and the network; a gated model needs `hf auth login`."
-        ) from None
+            f"'{name}' has no config.json. Give a folder made by a whole model's save_pretrained; "
+            "for an adapter, give its base model and --lora-rank."
+        )
+    try:
+        settings = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"'{file}' is not valid JSON: {error}.") from None
+    kind = settings.get("model_type") if isinstance(settings, dict) else None
+    if kind not in transformers.CONFIG_MAPPING:
+        raise ValueError(
+            f"'{file}' has no model_type that this transformers knows: it has {kind!r}. Upgrade "
+            "transformers, or train one step with the callback, which prints its peak."
+        )
+    return transformers.CONFIG_MAPPING[kind].from_dict(settings)
 
 
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #1ee7ba5b
@@ -74,11 +96,18 @@ def _fused(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_a: Any, **
 def _build(config: Any, dtype: torch.dtype, rank: int | None) -> nn.Module:
     """The model, with no memory for its weights."""
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-        raise ValueError(f"A {config.model_type} model is not a causal language model.")
+        raise ValueError(
+            f"A {config.model_type} model is not a causal language model. Train one step of it "
+            "with the callback instead, which prints its peak."
+        )
+    text = (config := copy.deepcopy(config)).get_text_config()
+    if getattr(text, "max_position_embeddings", _LENGTH) < _LENGTH:
+        text.max_position_embeddings = _LENGTH
     transformers.AttentionInterface.register("fused", _fused)
     with torch.device("meta"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype)
-        model.set_attn_implementation("fused")
+        if model.config._attn_implementation != "eager":  # which is all that some models have
+            model.set_attn_implementation("fused")
         if rank is not None:
             import peft  # which nothing else needs
 
@@ -138,6 +167,40 @@ def _trace(model: Any, autocast: torch.dtype | None, dropping: bool) -> NDArray[
     return np.divide(counter.levels, [1, _LENGTH, _LENGTH**2, _LENGTH])
 
 
+# %% ../../nbs/source/18_cli/02_plan_language.ipynb #cea3b340
+def _bits_of(config: Any) -> int | None:
+    """The bits of a quantized model's weights."""
+    if not (settings := getattr(config, "quantization_config", None)):
+        return None
+    if bits := settings.get("bits") or next(
+        (n for n in (4, 8) if settings.get(f"load_in_{n}bit")), 0
+    ):
+        return int(bits)
+    method = settings.get("quant_method")
+    raise ValueError(f"Can't size weights that are quantized by {method}. Try --precision 4bit.")
+
+
+# %% ../../nbs/source/18_cli/02_plan_language.ipynb #5c2c100e
+def _weight_bytes(model: Any, bits: int | None) -> int:
+    """With `bits`, the frozen matrices of its layers take those, and half a bit for scales."""
+    ends = {model.get_input_embeddings().weight, model.get_output_embeddings().weight}
+
+    def size(weight: Tensor) -> float:
+        if bits and weight.dim() > 1 and not (weight.requires_grad or weight in ends):
+            return weight.numel() * (bits + 0.5) / 8
+        return weight.nbytes
+
+    return int(sum(map(size, model.parameters())))
+
+
+# %% ../../nbs/source/18_cli/02_plan_language.ipynb #d1f9eb39
+def _longest(model: Any, config: Any) -> int:
+    """The longest sequence that a model can take at all: any, unless it has learned positions."""
+    tables = [name for name, each in model.named_modules() if isinstance(each, nn.Embedding)]
+    learned = any("position" in name or name.endswith("wpe") for name in tables)
+    return int(config.get_text_config().max_position_embeddings) if learned else 2**30
+
+
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #74e5347d
 @dataclass
 class LanguageModel:
@@ -153,6 +216,9 @@ class LanguageModel:
             if given not in known:
                 raise ValueError(f"{given!r} is not one of {', '.join(known)}.")
         dtype, autocast = PRECISIONS[self.precision]
+        self.bits = 4 if self.precision == "4bit" else _bits_of(self.config)
+        if self.bits and self.lora_rank is None:
+            raise ValueError("Quantized weights can't be trained. Pass --lora-rank, such as 16.")
         model = _build(self.config, dtype, self.lora_rank)
         try:
             with fake_tensors(model):
@@ -164,7 +230,8 @@ class LanguageModel:
             ) from error
         trained = [weight for weight in model.parameters() if weight.requires_grad]
         copies, bytes_each = OPTIMIZERS[self.optimizer]
-        self.weights = sum(weight.nbytes for weight in model.parameters())
+        self.weights, self.longest = _weight_bytes(model, self.bits), _longest(model, self.config)
+        self.fused = model.config._attn_implementation == "fused"
         self.gradients = sum(weight.nbytes for weight in trained)
         self.movable = copies * self.gradients
         self.state = bytes_each * sum(map(Tensor.numel, trained))
@@ -179,40 +246,65 @@ class LanguageModel:
     def peak(self, bs: int, length: int, ours: bool) -> int:
         """The room that a step needs on a card: in plain training, or at the least with us."""
         step = (self._levels[ours] @ [1, bs * length, bs * length**2, bs * length]).max()
+        text = self.config.get_text_config()
+        if self.fused and length > (getattr(text, "sliding_window", None) or length):
+            # A window takes a mask, and each layer saves its own copy of that in half precision.
+            step += bs * length**2 * (1 + 2 * (1 if ours else text.num_hidden_layers))
         stepping = self.gradients + self._in_flight * ours
         static = self.weights + self.state + self.movable * (not ours)
         return static + int(_HOLES * max(step, stepping))
 
 
-# %% ../../nbs/source/18_cli/02_plan_language.ipynb #09908694
+# %% ../../nbs/source/18_cli/02_plan_language.ipynb #d50848e4
+def _notes(model: LanguageModel, fits: bool) -> list[str]:
+    text = model.config.get_text_config()
+    checkpoints = (
+        text.num_hidden_layers * text.hidden_size * PRECISIONS[model.precision][0].itemsize
+    )
+    state = f", and {format_size(model.movable)} of optimizer state" if model.movable else ""
+    notes = [
+        f"Weights take {format_size(model.weights)}, gradients {format_size(model.gradients)} and "
+        f"optimizer state {format_size(model.state + model.movable)}.",
+        "The callback's figures are its least, in about twice the time; it uses any spare room to "
+        f"be faster. The CPU's memory then holds {format_size(1000 * checkpoints)} for each 1,000 "
+        f"tokens{state}.",
+        "These are estimates. On a real card, expect a sixth less than the longest sequence.",
+    ]
+    if not model.fused:
+        notes.append("This model has no fused attention, so memory grows with the length's square.")
+    if model.optimizer == "adamw-8bit" and model.lora_rank is None:
+        notes.append("An 8-bit optimizer's state stays on the card, where adamw's need not.")
+    if made_for := getattr(text, "max_position_embeddings", None):
+        notes.append(f"The model is made for sequences of up to {made_for:,} tokens.")
+    if not (fits or model.bits):
+        fix = "--lora-rank 16" if model.lora_rank is None else "--precision 4bit"
+        notes.append(f"To need less, try {fix}.")
+    return notes
+
+
+# %% ../../nbs/source/18_cli/02_plan_language.ipynb #1cb962d1
 def plan_language(name: str, model: LanguageModel, bs: int, length: int, card: int) -> int:
     """Print what fits a `card` of so many bytes, and return the exit status."""
 
-    def most(peak_at: Callable[[int], int]) -> str:
-        count = bisect.bisect(range(1, 2**30), card, key=peak_at)
+    def most(peak_at: Callable[[int], int], bound: int = 2**30) -> str:
+        count = bisect.bisect(range(1, bound + 1), card, key=peak_at)
         return f"{count:,}" if count else "none"
 
     def column(ours: bool) -> list[str]:
-        peak = model.peak(bs, length, ours)
-        longest = most(lambda n: model.peak(bs, n, ours))
+        peak, spare = model.peak(bs, length, ours), model.peak(bs, int(_SPARE * length), ours)
+        fits = "no" if peak > card else "barely" if spare > card else "yes"
+        longest = most(lambda n: model.peak(bs, n, ours), model.longest)
         largest = most(lambda n: model.peak(n, length, ours))
-        return [format_size(peak, round_up=True), "yes" if peak <= card else "no", longest, largest]
+        return [format_size(peak, round_up=True), fits, longest, largest]
 
+    if length > model.longest:
+        raise ValueError(f"This model takes up to {model.longest:,} tokens. Lower the --length.")
     rows = [f"{bs} x {length:,} tokens need", "fits", f"longest sequence, in batches of {bs}"]
     rows.append(f"largest batch, at {length:,} tokens")
     trains = "all weights" if model.lora_rank is None else f"LoRA of rank {model.lora_rank}"
-    print(f"{name}: {trains}, {model.precision}, {model.optimizer}, with {format_size(card)} free")
-    print(f"\n{pd.DataFrame({'plain': column(False), 'with the callback': column(True)}, rows)}\n")
-    text = model.config.get_text_config()
-    itemsize = PRECISIONS[model.precision][0].itemsize
-    checkpoints = text.num_hidden_layers * text.hidden_size * itemsize
-    print(
-        f"Weights take {format_size(model.weights)}, gradients {format_size(model.gradients)} and "
-        f"optimizer state {format_size(model.state + model.movable)}. At the callback's limit the "
-        f"host holds {format_size(model.movable + 1000 * checkpoints)} for the first 1,000 tokens, "
-        f"and {format_size(1000 * checkpoints)} for each 1,000 more."
-    )
-    print("These are estimates. Leave a sixth to spare for the holes in a real card's memory.")
-    if made_for := getattr(text, "max_position_embeddings", None):
-        print(f"The model is made for sequences of up to {made_for:,} tokens.")
+    precision = f"{model.bits}-bit weights" if model.bits else model.precision
+    table = pd.DataFrame({"plain": column(False), "with the callback": column(True)}, rows)
+    print(f"{name}: {trains}, {precision}, {model.optimizer}, with {format_size(card)} free")
+    print(f"\n{table.to_string(col_space=[8, 20])}\n")
+    print(*_notes(model, model.peak(bs, length, ours=True) <= card), sep="\n")
     return 0

@@ -296,6 +296,24 @@ def _timed_by_bytes(costs: CostModel) -> CostModel:
     return replace(costs, recipes=recipes, activations=activations)
 
 
+# %% ../../nbs/source/09_planning/05_search.ipynb #f6ceab8e
+_LARGEST = 4  # of the checkpoints at the peak: how many to try doing without
+
+
+# %% ../../nbs/source/09_planning/05_search.ipynb #5623580f
+def _drop_a_checkpoint(moves: Moves) -> bool:
+    """Lower the peak by a change that makes it worse at first, and so is never the cheapest."""
+    simulation, activations = moves.simulation, moves.costs.activations
+    best, limit = list(simulation.policies), int(0.98 * simulation.peak)
+    kept = [at for at in moves.options if best[at] is KEEP and moves.stake(at, limit)]
+    for index in sorted(kept, key=lambda at: -activations[at].nbytes)[:_LARGEST]:
+        simulation.change(index, RECOMPUTE_EACH_USE)
+        if tighten(moves, limit, [index]) and simulation.seconds <= moves.most_seconds:
+            return True
+        moves.assign(best)
+    return False
+
+
 # %% ../../nbs/source/09_planning/05_search.ipynb #307c0792
 def _descend(moves: Moves, step: float) -> list[Policy]:
     """Lower the peak by shares of `step`, and by smaller ones where that fails."""
@@ -310,7 +328,9 @@ def _descend(moves: Moves, step: float) -> list[Policy]:
             moves.assign(best)
             step /= 2
     moves.assign(best)
-    return best
+    while not moves.kinds and 0.98 * simulation.peak >= moves.floor and _drop_a_checkpoint(moves):
+        pass
+    return list(simulation.policies)
 
 
 # %% ../../nbs/source/09_planning/05_search.ipynb #1986f8e5

@@ -151,7 +151,8 @@ def _knows_state(workload: Workload, entry: Entry) -> bool:
 def _summarize(said: set[int], plan: Plan) -> None:
     if plan.summary and plan.footprint.trained not in said and is_first_rank():
         said.add(plan.footprint.trained)
-        print(f"fastai_ckpt: {plan.summary.removeprefix('By the plan, ')}", file=sys.stderr)
+        line = f"fastai_ckpt: {plan.summary.removeprefix('By the plan, ')}"
+        print(f"\n{line}", file=sys.stderr)  # a progress bar may be on the last one
 
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #7dc872e8
@@ -167,6 +168,7 @@ class Scheduler:
         self.has_several_passes = False  # in a step, and its strategy minds that
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes, self._said = KnownWrites(), set[int]()
+        self._last_node = sys.maxsize  # of the last pass
         # For a model that is compiled whole: by kind of step, the compiler's setting and its test.
         self.compiler_shares: dict[Hashable, tuple[PlanKey, float]] = {}
 
@@ -192,6 +194,10 @@ class Scheduler:
         if entry.plan is None and on_path:
             entry.plan = _describe(self.strategy, workload, recording, entry.schedule)
             entry.counted = False
+        # Only on this thread do nodes tell that little but a loss lay between two passes.
+        gap, self._last_node = recording.nodes.start - self._last_node, recording.nodes.stop
+        if 0 <= gap < len(recording.nodes) / 2 and not any(t.grad_fn for t in workload.inputs):
+            workload.whole = True
         if entry.plan and not entry.counted and _knows_state(workload, entry):
             entry.counted, held = True, workload.state_bytes()
             state = entry.plan.footprint.optimizer if workload.knows_optimizer else held

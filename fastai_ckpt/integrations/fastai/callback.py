@@ -191,6 +191,13 @@ class GradientCheckpointCallback(_Checkpointing):
         chosen = type(state["_checkpointer"].strategy) is not BestEffort  # for format 1
         super().__setstate__({"_chosen": chosen, **state})
 
+    def on_init_end(self, *_: Any, **__: Any) -> None:
+        """transformers' `Trainer` calls this, if it is given the wrong class of this name."""
+        raise TypeError(
+            "This callback is fastai's. For a Trainer, import GradientCheckpointCallback from "
+            "fastai_ckpt.integrations.transformers."
+        )
+
     def plot(self, ax: Axes | None = None) -> Axes:
         """Draw the memory of each batch, beside plain training's and the budget."""
         history = self.history
