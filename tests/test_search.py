@@ -2,14 +2,15 @@
 
 import itertools
 import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fastai_ckpt.graph.schedule import Policy
-from fastai_ckpt.planning import moves, progress
-from fastai_ckpt.planning.cost_model import Activation, CostModel, Recipe, TimeStep
+from fastai_ckpt.planning import limits, moves, progress
+from fastai_ckpt.planning.cost_model import Activation, CostModel, Host, Recipe, TimeStep
 from fastai_ckpt.planning.progress import Progress
 from fastai_ckpt.planning.search import by_narrows, fastest, leanest
 from fastai_ckpt.planning.simulate import Simulation
@@ -46,6 +47,16 @@ def test_any_limit_from_the_leanest_peak_up_is_met(count, seed, share):
     limit = lean + int(share * (plain - lean))
     assert fastest(costs, limit, Progress()).peak <= limit
     assert fastest(costs, plain, Progress()).seconds == 0
+
+
+@given(st.integers(4, 14), st.integers(0, 1000))
+def test_the_least_that_a_refusal_names_is_met_where_the_host_has_room(count, seed):
+    costs = made_up(count, seed)
+    costs.activations = [replace(each, nbytes=each.nbytes * 2**18) for each in costs.activations]
+    costs.recipes = [replace(each, block=str(at // 3)) for at, each in enumerate(costs.recipes)]
+    costs.host = Host(2**40, lambda: 1e-10)
+    least = limits.lowest(costs, True, Progress()).peak
+    assert limits._fastest(costs, least, True, Progress()).peak <= least
 
 
 def test_search_finds_the_brute_force_optimum_on_small_graphs():

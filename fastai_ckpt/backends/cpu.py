@@ -159,10 +159,8 @@ class CpuMeter(Meter, Observer):
         self.resume()
 
     def resume(self) -> None:
-        if in_transform():  # whose formulas round differently under a mode
-            return self._go_blind()
         before_transform.stack.append(self._go_blind)
-        self.start()
+        self._go_blind() if in_transform() else self.start()  # it rounds otherwise under a mode
 
     def _go_blind(self) -> None:
         self._saw_all = False

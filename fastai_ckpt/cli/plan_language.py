@@ -93,7 +93,7 @@ def _fused(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_a: Any, **
 
 
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #618f6325
-def _build(config: Any, dtype: torch.dtype, rank: int | None) -> nn.Module:
+def _build(config: Any, dtype: torch.dtype, rank: int | None) -> Any:
     """The model, with no memory for its weights."""
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
@@ -112,7 +112,7 @@ def _build(config: Any, dtype: torch.dtype, rank: int | None) -> nn.Module:
             import peft  # which nothing else needs
 
             model = peft.get_peft_model(model, peft.LoraConfig(r=rank, target_modules="all-linear"))
-    return model.train()  # type: ignore[no-any-return]
+    return model.train()
 
 
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #5b771abf

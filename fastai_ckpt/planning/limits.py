@@ -103,30 +103,30 @@ _CLEAR = 1.5  # times the floor: from there up, chunks gain nothing
 _BELOW_BLOCKS = (0.9, 0.93, 0.96, 1)  # of their peak: the aim, and what it yields to for time
 
 
-# %% ../../nbs/source/09_planning/07_limits.ipynb #3f344d09
-def _fastest(
-    costs: CostModel, limit: int, exact: bool, progress: Progress, firm: bool = True
-) -> Simulation:
-    """As `fastest`, with the host and with chunks if `limit` is low or can't be met without."""
-    if costs.host is not None and limit < by_blocks(costs).peak:
-        costs = with_offloading(costs)
-    is_clear = limit >= _CLEAR * max(costs.needs())
-    if is_clear and (plan := fastest(costs, limit, progress, firm)).peak <= limit:
-        return plan
-    plan = fastest(some := in_chunks(costs, exact, progress), limit, progress, firm)
-    if plan.peak <= limit or not firm:
-        return plan
-    more = in_chunks(costs, exact, progress, thorough=True)
-    other = plan if more.time_steps == some.time_steps else fastest(more, limit, progress)
-    return min(plan, other, key=lambda each: each.peak)
-
-
 # %% ../../nbs/source/09_planning/07_limits.ipynb #98a998c4
 def lowest(costs: CostModel, exact: bool, progress: Progress) -> Simulation:
     """As `leanest`, with kernels in chunks, and with the host if that lowers the peak."""
     costs = in_chunks(costs, exact, progress, thorough=True)
     plans = [leanest(each, progress) for each in dict.fromkeys([costs, with_offloading(costs)])]
     return min(plans, key=lambda plan: plan.peak)
+
+
+# %% ../../nbs/source/09_planning/07_limits.ipynb #3f344d09
+def _fastest(
+    costs: CostModel, limit: int, exact: bool, progress: Progress, firm: bool = True
+) -> Simulation:
+    """As `fastest`, with the host and with chunks if `limit` is low or can't be met without."""
+    given = costs
+    if costs.host is not None and limit < by_blocks(costs).peak:
+        costs = with_offloading(costs)
+    is_clear = limit >= _CLEAR * max(costs.needs())
+    if is_clear and (plan := fastest(costs, limit, progress, firm)).peak <= limit:
+        return plan
+    plan = fastest(in_chunks(costs, exact, progress), limit, progress, firm)
+    if plan.peak <= limit or not firm:
+        return plan
+    lean = lowest(given, exact, progress)  # which a refusal would name as the least
+    return min(plan, fastest(lean.costs, limit, progress), key=lambda each: each.peak)
 
 
 # %% ../../nbs/source/09_planning/07_limits.ipynb #2d7c850a
