@@ -256,6 +256,9 @@ class _Calls:
                 self._unseen.note_dirty(tensor)
             for tensor in _viewed(call, results := tensors_in(outputs)):
                 self._unseen.note_custom_view(tensor)
+            for tensor in filter(_is_fit, call.tensors("to_save")):
+                if value := tape.storages.find(tensor):  # its backward kernel may write over it
+                    value.watched |= value.read_outside
             self._unseen.before_op(call.args, {})
             made = _left_behind(tape, call, results)
             left = made or call.scratch.computed.peak or call.scratch.alive()
