@@ -19,6 +19,7 @@ from torch.nn.utils import parametrizations, parametrize
 from torch.utils.checkpoint import checkpoint
 
 from fastai_ckpt import CheckpointError, CheckpointModule, CheckpointWarning, MemoryAware, Uniform
+from fastai_ckpt.graph.recorder import Recorder
 from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
     Lambda,
@@ -150,6 +151,11 @@ def gradient_inside(function):
     return between(forward)
 
 
+def smoothed(rows):
+    targets = torch.randint(W, (len(rows),)).index_fill(0, torch.randperm(len(rows))[:7], -100)
+    return F.cross_entropy(rows, targets, torch.rand(W), label_smoothing=0.1)
+
+
 MODELS = {
     "batch norm": lambda: net(nn.BatchNorm1d(W), nn.BatchNorm1d(W, affine=False)),
     "spectral norm": lambda: net(nn.utils.spectral_norm(nn.Linear(W, W))),
@@ -182,6 +188,9 @@ MODELS = {
         lambda _, x: (torch.randn(1, 1, 128) @ x.view(2, 128, W)).repeat(1, 128, 1).view(-1, W)
     ),
     "singular values": between(lambda _, x: x * torch.linalg.svdvals(x.detach())),
+    "smoothed loss with class weights": between(
+        lambda _, x: sum(x * smoothed(rows) for rows in x.split(24))
+    ),
     "prod": between(lambda _, x: x * (x + 1).prod(1, keepdim=True)),
     "backend flags": between(without_mkldnn, conv=nn.Conv2d(4, 4, 3, padding=1)),
     "attention fast path": between(
@@ -213,6 +222,15 @@ MODELS = {
 @pytest.mark.parametrize("name", MODELS)
 def test_model(name, wrap):
     assert_trains_alike(MODELS[name], wrap, plain_step)
+
+
+NOTICE_A_MODE = ("matmul", "singular values", "smoothed", "prod", "inside", "inference mode")
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if any(w in name for w in NOTICE_A_MODE)])
+def test_model_where_a_dispatch_mode_records(name, monkeypatch):
+    monkeypatch.setattr(Recorder, "by_mode", property(lambda _: True, lambda *_: None))
+    assert_trains_alike(MODELS[name], CheckpointModule, plain_step)
 
 
 def gradient_penalty(model):

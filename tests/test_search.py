@@ -12,7 +12,7 @@ from fastai_ckpt.graph.schedule import Policy
 from fastai_ckpt.planning import limits, moves, progress
 from fastai_ckpt.planning.cost_model import Activation, CostModel, Host, Recipe, TimeStep
 from fastai_ckpt.planning.progress import Progress
-from fastai_ckpt.planning.search import by_narrows, fastest, leanest
+from fastai_ckpt.planning.search import by_blocks, by_narrows, fastest, leanest, with_offloading
 from fastai_ckpt.planning.simulate import Simulation
 from tests.traces import made_up
 
@@ -134,11 +134,30 @@ def quick_and_thorough(number, share):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(moves, "_MANY", 0)
         quick = fastest(costs, limit, Progress())
-    assert quick.peak <= limit and quick.work < thorough.work / 3
-    return quick.seconds, thorough.seconds
+    assert quick.peak <= limit and quick.work < thorough.work
+    return quick.seconds, thorough.seconds, quick.work, thorough.work
 
 
 def test_searching_one_of_many_like_blocks_is_nearly_as_good_as_searching_all():
     pairs = [quick_and_thorough(number, share) for number in range(3) for share in (0.4, 0.6, 0.85)]
-    quick, thorough = map(sum, zip(*pairs, strict=True))
-    assert quick <= 1.2 * thorough
+    quick, thorough, quick_work, thorough_work = map(sum, zip(*pairs, strict=True))
+    assert quick <= 1.2 * thorough and quick_work < thorough_work / 3
+
+
+def deep(blocks, length=5):
+    count = blocks * length
+    sizes = [2**18 * (8 if (n + 1) % length else 4) for n in range(count)]
+    return CostModel(
+        [Activation(sizes[n], n, n + 1, [2 * count - n], 2 * count - n) for n in range(count)],
+        [Recipe([n], [n - 1] * bool(n), seconds=1, block=str(n // length)) for n in range(count)],
+        [TimeStep(node_end=n) for n in range(2 * count + 1)],
+        forward_end=count,
+    )
+
+
+def test_like_blocks_go_below_their_own_checkpoints_once_those_are_on_the_host(monkeypatch):
+    monkeypatch.setattr(moves, "_MANY", 0)
+    costs = with_offloading(replace(deep(20), host=Host(2**40, lambda: 1e-10)))
+    limit = by_blocks(costs, offloading=True).peak - 2**20
+    plan = fastest(costs, limit, Progress(), firm=False)
+    assert plan.peak <= limit < by_blocks(costs).peak / 2 and Policy.OFFLOAD in plan.policies

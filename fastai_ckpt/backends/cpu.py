@@ -24,6 +24,7 @@ from fastai_ckpt.compat.autograd import (
     in_transform,
     is_foreign,
     next_sequence_nr,
+    nodes_behind,
     sequence_nr,
 )
 from fastai_ckpt.compat.dispatch import (
@@ -35,7 +36,7 @@ from fastai_ckpt.compat.dispatch import (
 )
 
 from ..compat.allocators import log_allocations
-from ..compat.observer import Observer
+from ..compat.observer import Observer, Substituting
 from ..compat.private import look_up
 from ..compat.tensors import base_of, has_storage, is_dense, parts_of, tensors_in
 from .base import Backend
@@ -97,19 +98,11 @@ def _count_storages(ledger: Ledger, tensors: list[Tensor]) -> None:
 
 
 # %% ../../nbs/source/04_backends/03_cpu.ipynb #f5d5eee3
-class _InNode(Observer):
-    """Counts what the backward pass of a custom function makes."""
-
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__()
-        self._ledger = ledger
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with no_torch_function():
-            result = func(*args, **(kwargs or {}))
-            if _allocating_name(func):
-                _count_storages(self._ledger, tensors_in(result))
-        return result
+def _count_results(ledger: Ledger, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = func(*args, **kwargs)
+    if _allocating_name(func):
+        _count_storages(ledger, tensors_in(result))
+    return result
 
 
 # %% ../../nbs/source/04_backends/03_cpu.ipynb #c1cc01ca
@@ -127,7 +120,7 @@ def _count_with_gradients(ledger: Ledger, tensors: list[Tensor]) -> int:
 def _watch(node: Any, ledger: Ledger, workspace: int) -> None:
     node.register_hook(functools.partial(_count_gradients, ledger, workspace))
     if is_foreign(node):  # it may make anything, such as a 4-bit weight in floats
-        mode = _InNode(ledger)
+        mode = Substituting(functools.partial(_count_results, ledger))
         node.register_prehook(lambda _: mode.start())
         node.register_hook(lambda *_: mode.stop())
 
@@ -218,18 +211,13 @@ class CpuMeter(Meter, Observer):
     def before_backward(self, roots: Sequence[Tensor], first_node: int = 0) -> None:
         self.pause()
         with no_torch_function():
-            nodes: list[Any] = list({root.grad_fn for root in roots} - {None})
-            seen = {None, *nodes}
+            nodes = nodes_behind([root.grad_fn for root in roots], first_node)
             for node in nodes:
-                if sources := node.next_functions:
+                if node.next_functions:
                     _watch(node, self._ledger, self._workspaces.get(sequence_nr(node), 0))
                 elif hasattr(node, "variable") and node.variable.grad is None:
                     count = functools.partial(_count_new_gradient, self._ledger, node.variable)
                     self._leaf_hooks.append(node.register_hook(count))
-                for source, _ in sources:
-                    if source not in seen and sequence_nr(source) >= first_node:
-                        seen.add(source)
-                        nodes.append(source)
             if nodes:
                 free_without_recursion(nodes[:1], min(map(sequence_nr, nodes)))
 

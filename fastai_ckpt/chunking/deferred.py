@@ -555,7 +555,6 @@ class Outline:
     def saved_for(self, node: Any, contents: Sequence[Content]) -> Tensor:
         """What `node` gets back: the whole, unless its formula is known to take a subclass."""
         tensor = self.filled(contents)
-        listed = node is None or node.name().startswith(
-            ROW_WISE_NODES
-        )  # a backward profile has no node
+        # A backward profile has no node.
+        listed = node is None or node.name().startswith(ROW_WISE_NODES)
         return tensor if listed or not self.formula.exact else tensor.whole

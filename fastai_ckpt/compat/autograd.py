@@ -21,6 +21,7 @@ __all__ = [
     "is_foreign_function",
     "is_replication",
     "next_sequence_nr",
+    "nodes_behind",
     "outside_custom_function",
     "packed_by",
     "plain_saved_tensors",
@@ -157,19 +158,26 @@ def saved_convolution(node: Any) -> list[Any]:
     return [*(getattr(node, f"_saved_{name}") for name in names), wanted]
 
 
-# %% ../../nbs/source/03_compat/03_autograd.ipynb #7f671181
-def free_without_recursion(roots: Iterable[Any], first_node: int) -> None:
-    """Prepare the graph behind the nodes `roots`, back to number `first_node`, for being freed."""
+# %% ../../nbs/source/03_compat/03_autograd.ipynb #9c17eed6
+def nodes_behind(roots: Iterable[Any], first_node: int) -> list[Any]:
+    """The nodes `roots`, and those that they lead to from number `first_node` on."""
     nodes = [node for node in dict.fromkeys(roots) if node is not None]
     seen = {None, *nodes}
-    # A short graph needs it only where the next one joins it.
-    deep = next_sequence_nr() - first_node > 10_000
     for node in nodes:
-        sources = node.metadata["fastai_ckpt frees"] = node.next_functions
-        for source, _ in sources if deep else ():
+        for source, _ in node.next_functions:
             if source not in seen and sequence_nr(source) >= first_node:
                 seen.add(source)
                 nodes.append(source)
+    return nodes
+
+
+# %% ../../nbs/source/03_compat/03_autograd.ipynb #7f671181
+def free_without_recursion(roots: Iterable[Any], first_node: int) -> None:
+    """Prepare the graph behind the nodes `roots`, back to number `first_node`, for being freed."""
+    # A short graph needs it only where the next one joins it.
+    deep = next_sequence_nr() - first_node > 10_000
+    for node in nodes_behind(roots, first_node) if deep else filter(None, roots):
+        node.metadata["fastai_ckpt frees"] = node.next_functions
 
 
 # %% ../../nbs/source/03_compat/03_autograd.ipynb #57988a08

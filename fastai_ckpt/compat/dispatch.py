@@ -4,6 +4,7 @@
 
 # %% auto #0
 __all__ = [
+    "COMPOSITE",
     "RECORDING_KEY",
     "WRITING_KEY",
     "Flags",
@@ -15,12 +16,16 @@ __all__ = [
     "fused_dropout",
     "guards",
     "in_vmap",
+    "is_composite",
     "is_kernel",
     "is_unobserved",
     "kernel_of",
+    "key_named",
+    "key_set",
     "no_autocast",
     "no_torch_function",
     "observed",
+    "operator_named",
     "precision_switches",
     "schema_of",
     "switch",
@@ -52,6 +57,8 @@ _KeySet, _Exclude = private("_C.DispatchKeySet"), private("_C._ExcludeDispatchKe
 _Force = private("_C._ForceDispatchKeyGuard")
 _is_included = private("_C._dispatch_tls_is_dispatch_key_included")
 _is_excluded = private("_C._dispatch_tls_is_dispatch_key_excluded")
+_has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
+COMPOSITE = "CompositeImplicitAutograd"
 _ABOVE_MODES = """
     AutogradFunctionality AutogradOther AutogradNestedTensor
     AutocastCPU AutocastCUDA AutocastMPS AutocastXPU AutocastHPU AutocastPrivateUse1"""
@@ -59,37 +66,36 @@ RECORDING_KEY = "Fake"  # it lies next to the key of dispatch modes, and is free
 WRITING_KEY = "DeferredInit"  # it lies above autograd, and PyTorch itself never uses it
 _VMAP = "VmapMode FuncTorchDynamicLayerFrontMode"  # the old kind, and that of `torch.func`
 _BELOW_VMAP = "FuncTorchVmapMode FuncTorchDynamicLayerBackMode"
+_OBSERVERS = f"Python PythonTLSSnapshot {RECORDING_KEY} {WRITING_KEY}"
+_ABOVE_RECORDER = f"{_ABOVE_MODES} {_VMAP} {_BELOW_VMAP} {WRITING_KEY}"
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #9d9cca02
 @functools.cache
-def _key(name: str) -> Any:
+def key_named(name: str) -> Any:
+    """One of the dispatcher's keys; `None` if this PyTorch lacks it."""
     return look_up("_C._parse_dispatch_key")(name)
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #6c693c3e
-def _keys(names: str) -> Any:
-    return functools.reduce(operator.or_, [_KeySet(_key(name)) for name in names.split()])
-
-
-# %% ../../nbs/source/03_compat/01_dispatch.ipynb #97d5da83
 @functools.cache
-def _observers() -> Any:
-    return _keys(f"Python PythonTLSSnapshot {RECORDING_KEY} {WRITING_KEY}")
+def key_set(names: str) -> Any:
+    """The set of some keys, whose `names` are parted by spaces."""
+    return functools.reduce(operator.or_, [_KeySet(key_named(name)) for name in names.split()])
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #cbc3dc01
 def unobserved() -> AbstractContextManager[None]:
     """A context that hides our own work from the recorder, and from every mode."""
-    return _Exclude(_observers())  # type: ignore[no-any-return]
+    return _Exclude(key_set(_OBSERVERS))  # type: ignore[no-any-return]
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #a4c82cde
 @contextmanager
 def observed() -> Iterator[None]:
     """Undo `unobserved` for modes. Older PyTorch asserts that a mode has both of its keys."""
-    exclude, key = look_up("_C._SetExcludeDispatchKeyGuard"), look_up("_C.DispatchKey")
-    with exclude(key.Python, False), exclude(key.PythonTLSSnapshot, False):
+    exclude = look_up("_C._SetExcludeDispatchKeyGuard")
+    with exclude(key_named("Python"), False), exclude(key_named("PythonTLSSnapshot"), False):
         yield
 
 
@@ -97,31 +103,25 @@ def observed() -> Iterator[None]:
 def unobserved_from_here() -> None:
     """As `unobserved`, until autograd puts this thread's state back after the running node."""
     for name in ("Python", "PythonTLSSnapshot", RECORDING_KEY):
-        look_up("_C._dispatch_tls_set_dispatch_key_excluded")(_key(name), True)
+        look_up("_C._dispatch_tls_set_dispatch_key_excluded")(key_named(name), True)
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #41c64de5
 def is_unobserved() -> bool:
     """Whether this thread's operators are hidden from every mode."""
-    return _is_excluded(_key("Python"))  # type: ignore[no-any-return]
+    return _is_excluded(key_named("Python"))  # type: ignore[no-any-return]
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #9036dbbe
 def in_vmap() -> bool:
     """Whether operators run under vmap, as `is_grads_batched` makes them."""
-    return any(_is_included(_key(name)) for name in _VMAP.split())
-
-
-# %% ../../nbs/source/03_compat/01_dispatch.ipynb #51fa2d22
-@functools.cache
-def _above_modes() -> Any:
-    return _keys(f"{_ABOVE_MODES} {_VMAP} {_BELOW_VMAP} {WRITING_KEY}")
+    return any(_is_included(key_named(name)) for name in _VMAP.split())
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #347bbc9e
 def below_autograd() -> AbstractContextManager[None]:
     """No graph, autocast or vmap: the same path through the dispatcher as inside a mode."""
-    return _Exclude(_above_modes())  # type: ignore[no-any-return]
+    return _Exclude(key_set(_ABOVE_RECORDER))  # type: ignore[no-any-return]
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #14d6fc91
@@ -136,8 +136,8 @@ class _Guards(threading.local):
     @functools.cached_property
     def only_views(self) -> Any:
         """Views share their version counters, even inside a mode."""
-        excluded = _keys(f"{_ABOVE_MODES} Python PythonTLSSnapshot")
-        return _Force(_keys("BackendSelect ADInplaceOrView"), excluded)
+        excluded = key_set(f"{_ABOVE_MODES} Python PythonTLSSnapshot")
+        return _Force(key_set("BackendSelect ADInplaceOrView"), excluded)
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #53faa1c8
@@ -158,7 +158,7 @@ def call_backend(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     keys = [look_up("_C._dispatch_keys")(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
     if not keys:
         return func(*args, **kwargs)
-    below_modes = look_up("_C._dispatch_keyset_full_after")(_key("Python"))
+    below_modes = look_up("_C._dispatch_keyset_full_after")(key_named("Python"))
     return func.redispatch(functools.reduce(operator.or_, keys) & below_modes, *args, **kwargs)
 
 
@@ -168,13 +168,27 @@ def schema_of(func: Any) -> Any:
     return getattr(func, "_schema", None)
 
 
+# %% ../../nbs/source/03_compat/01_dispatch.ipynb #11f3854a
+def operator_named(name: str) -> Any:
+    """The operator that the dispatcher calls `name`, such as `aten::add.Tensor`."""
+    space, _, rest = name.partition("::")
+    packet, _, overload = rest.partition(".")
+    return getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
+
+
+# %% ../../nbs/source/03_compat/01_dispatch.ipynb #29b92241
+def is_composite(name: str) -> bool:
+    """Whether an operator is just made of others, through which it can be heard of."""
+    own = "Autograd", "CompositeExplicitAutograd", "CPU", "CUDA"
+    return _has_kernel(name, COMPOSITE) and not any(_has_kernel(name, key) for key in own)
+
+
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #f18729c3
 def is_kernel(name: str) -> bool:
     """Whether a dispatch mode can meet this ATen operator, which isn't just made of others."""
     everything = look_up("_C._dispatch_get_all_op_names")()
     forms = [form for form in everything if form.partition(".")[0] == f"aten::{name}"]
-    has_kernel = look_up("_C._dispatch_has_kernel_for_dispatch_key")
-    return any(not has_kernel(form, "CompositeImplicitAutograd") for form in forms)
+    return not all(map(is_composite, forms))
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #caceae80

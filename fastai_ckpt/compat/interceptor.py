@@ -10,10 +10,8 @@ __all__ = [
     "SpareKey",
     "WriteWatch",
     "intercepted",
-    "is_composite",
     "is_view",
     "not_intercepted",
-    "operator_named",
     "running",
 ]
 
@@ -28,10 +26,15 @@ import torch
 from torch import Tensor
 
 from fastai_ckpt.compat.dispatch import (
+    COMPOSITE,
     RECORDING_KEY,
     WRITING_KEY,
+    is_composite,
     is_unobserved,
+    key_named,
+    key_set,
     no_torch_function,
+    operator_named,
     schema_of,
 )
 
@@ -47,23 +50,7 @@ _set_excluded = private("_C._dispatch_tls_set_dispatch_key_excluded")
 _is_excluded = private("_C._dispatch_tls_is_dispatch_key_excluded")
 _get_schema = private("_C._get_schema")
 _python_operators = private("library._defs")
-_has_kernel = private("_C._dispatch_has_kernel_for_dispatch_key")
-_claiming, _COMPOSITE = threading.Lock(), "CompositeImplicitAutograd"
-
-
-# %% ../../nbs/source/03_compat/06_interceptor.ipynb #11f3854a
-def operator_named(name: str) -> Any:
-    """The operator that the dispatcher calls `name`, such as `aten::add.Tensor`."""
-    space, _, rest = name.partition("::")
-    packet, _, overload = rest.partition(".")
-    return getattr(getattr(getattr(torch.ops, space), packet), overload or "default")
-
-
-# %% ../../nbs/source/03_compat/06_interceptor.ipynb #29b92241
-def is_composite(name: str) -> bool:
-    """Whether an operator is just made of others, through which it can be heard of."""
-    own = "Autograd", "CompositeExplicitAutograd", "CPU", "CUDA"
-    return _has_kernel(name, _COMPOSITE) and not any(_has_kernel(name, key) for key in own)
+_claiming = threading.Lock()
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #b9bb72bf
@@ -83,11 +70,7 @@ class SpareKey:
     @functools.cached_property
     def key(self) -> Any:
         """PyTorch's object for it."""
-        return look_up("_C._parse_dispatch_key")(self._name)
-
-    @functools.cached_property
-    def _only(self) -> Any:
-        return look_up("_C.DispatchKeySet")(self.key)
+        return key_named(self._name)
 
     def claim(self, refresh: bool = False) -> bool:
         """Register the kernels, unless someone else has the key. `refresh` finds C++'s new ones."""
@@ -143,7 +126,7 @@ class SpareKey:
 
     def excluded(self) -> AbstractContextManager[None]:
         """A context for its kernels, in which they can call any operator."""
-        return _Exclude(self._only)  # type: ignore[no-any-return]
+        return _Exclude(key_set(self._name))  # type: ignore[no-any-return]
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #c55c7d3b
@@ -176,9 +159,8 @@ def running() -> "Interceptor | None":
 @functools.cache
 def _skipped_by_handlers() -> Any:
     """What a mode's handler goes round, and our key, which some versions have just below modes."""
-    python, keys = look_up("_C.DispatchKey.Python"), look_up("_C.DispatchKeySet")
-    below = look_up("_C._dispatch_keyset_full_after")(python) | keys(python)
-    return (look_up("_C._dispatch_keyset_full")() - below) | keys(_key.key)
+    below = look_up("_C._dispatch_keyset_full_after")(key_named("Python")) | key_set("Python")
+    return (look_up("_C._dispatch_keyset_full")() - below) | key_set(RECORDING_KEY)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #b073bdcc
@@ -192,7 +174,7 @@ def _kernel(func: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #8c85ff41
 def _decomposed(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    return func._op_dk(look_up(f"_C.DispatchKey.{_COMPOSITE}"), *args, **kwargs)
+    return func._op_dk(key_named(COMPOSITE), *args, **kwargs)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #8e1e2f90
@@ -300,19 +282,6 @@ class Interceptor(Observer):
                 self.suspend()
 
 
-# %% ../../nbs/source/03_compat/06_interceptor.ipynb #5984b86b
-def intercepted(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Hand over a call that the dispatcher hasn't. `NotImplemented` means that nobody wants it."""
-    if (interceptor := running()) is None or not interceptor.is_live():
-        return NotImplemented
-    try:
-        interceptor.suspend()
-        with no_torch_function():
-            return interceptor.intercept(func, args, kwargs)
-    finally:
-        interceptor.resume()
-
-
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #16365f16
 @contextmanager
 def not_intercepted() -> Iterator[None]:
@@ -326,6 +295,15 @@ def not_intercepted() -> Iterator[None]:
         yield
     finally:
         interceptor.resume()
+
+
+# %% ../../nbs/source/03_compat/06_interceptor.ipynb #5984b86b
+def intercepted(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Hand over a call that the dispatcher hasn't. `NotImplemented` means that nobody wants it."""
+    if (interceptor := running()) is None or not interceptor.is_live():
+        return NotImplemented
+    with not_intercepted(), no_torch_function():
+        return interceptor.intercept(func, args, kwargs)
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #3d9460dc

@@ -7,7 +7,6 @@ __all__ = [
     "Backward",
     "Save",
     "SaveLog",
-    "Substituting",
     "hooks_write",
     "is_waiting",
     "keep_saved_attributes",
@@ -61,7 +60,7 @@ from ..chunking.deferred import Outline, with_deferred_zeros
 from ..chunking.rows import Content
 from ..compat.dispatch import in_vmap, is_unobserved, no_torch_function
 from ..compat.interceptor import WriteWatch
-from ..compat.observer import Observer
+from ..compat.observer import Substituting
 from ..compat.tensors import Layout, alias, base_of, copy_of, layout_of, version
 from ..errors import CheckpointError, RoundingWarning
 from ..operators.facts import RUNNING_STATISTICS, Args, Kwargs, describe
@@ -225,19 +224,6 @@ def _before_torch_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 step_watchers["torch"] = functools.cache(
     lambda: register_optimizer_step_pre_hook(_before_torch_step)
 )
-
-
-# %% ../../nbs/source/07_graph/05_backward.ipynb #d9e494d1
-class Substituting(Observer):
-    """A mode that hands each operator to a `substitute`."""
-
-    def __init__(self, substitute: Substitute) -> None:
-        super().__init__()
-        self._substitute = substitute
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with no_torch_function():
-            return self._substitute(func, args, kwargs or {})
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #83d5151a

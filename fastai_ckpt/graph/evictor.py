@@ -38,6 +38,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastai_ckpt.compat.autograd import (
+    next_sequence_nr,
+    nodes_behind,
+    packed_by,
+    running_node,
+    sequence_nr,
+)
 from fastai_ckpt.margins import (
     HEADROOM,
     OBSERVED_MARGIN,
@@ -50,7 +57,6 @@ from fastai_ckpt.margins import (
 from ..backends.base import Backend
 from ..backends.instruments import Ledger
 from ..backends.registry import HOST, is_plain
-from ..compat.autograd import next_sequence_nr, packed_by, running_node, sequence_nr
 from ..compat.dispatch import no_torch_function
 from ..compat.tensors import is_shared, is_weight
 from ..errors import BudgetError
@@ -440,15 +446,12 @@ def _count_saves(
     if not torch.is_grad_enabled():
         return
     with no_torch_function():
-        nodes = [gradient.grad_fn for gradient in made if gradient is not None]
-        before, seen = reservation.ledger.bytes, set[Any]()
-        for node in nodes:
-            if node is not None and node not in seen and sequence_nr(node) >= first:
-                seen.add(node)
-                nodes += [source for source, _ in node.next_functions]
-                for saved, _ in packed_by(node):
-                    if isinstance(saved, Tensor) and is_plain(saved) and not is_weight(saved):
-                        reservation.count(saved)
+        roots = [gradient.grad_fn for gradient in made if gradient is not None]
+        before = reservation.ledger.bytes
+        for node in nodes_behind([n for n in roots if n and sequence_nr(n) >= first], first):
+            for saved, _ in packed_by(node):
+                if isinstance(saved, Tensor) and is_plain(saved) and not is_weight(saved):
+                    reservation.count(saved)
     reservation.saved += max(reservation.ledger.bytes - before, 0)
 
 

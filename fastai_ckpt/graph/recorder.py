@@ -226,19 +226,13 @@ class Recorder(Interceptor):
         return self.observe(operator, args, kwargs)
 
     def _skip(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-        tape, failures = self._tape, len(self._tape.reservation.backend.failures)
-        if tape.drops.dead or self._writer.unseen.due:
+        """Only count a call. We can't make room for it: what a steady pass keeps has no recipe."""
+        if (tape := self._tape).drops.dead or self._writer.unseen.due:
             self._writer.unseen.before_op(args, kwargs)
-        try:
-            result = operator.func(*args, **kwargs)
-        except RuntimeError as error:
-            if not make_way_after(error, tape, operator, args, kwargs, failures):
-                raise
-        else:
-            tape.cursor.count += 1
-            self._saver.recent.clear()
-            return self._meters.note(operator, args, result) if self._meters else result
-        return self.observe(operator, args, kwargs)
+        result = operator.func(*args, **kwargs)
+        tape.cursor.count += 1
+        self._saver.recent.clear()
+        return self._meters.note(operator, args, result) if self._meters else result
 
     def observe(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Run a call, and write it down."""

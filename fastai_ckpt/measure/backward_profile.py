@@ -57,8 +57,8 @@ from ..backends.registry import is_plain
 from ..chunking.deferred import HOOK, Deferred, with_deferred_zeros
 from ..chunking.rows import Content
 from ..compat.dispatch import observed
-from ..compat.observer import Observer
-from ..graph.backward import Save, Substituting, standing_in, unpack
+from ..compat.observer import Substituting
+from ..graph.backward import Save, standing_in, unpack
 from ..graph.chunked_kernels import BACKWARD, ELEMENTWISE, elementwise_in_place
 from ..graph.functions import WORKSPACE
 from ..graph.recording import Recording
@@ -143,29 +143,19 @@ def call_node(node: Node, gradients: Gradients, backend: Backend) -> Gradients |
         return None
 
 
-# %% ../../nbs/source/10_measure/02_backward_profile.ipynb #c893e910
-class _Interrupting(Observer):
-    call: tuple[Any, tuple[Any, ...]] = (None, ())
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func.is_view or func.__name__.startswith(("clone", "empty")):
-            return func(*args, **(kwargs or {}))
-        self.call = func, args
-        raise RuntimeError("only the arguments were wanted")
-
-
 # %% ../../nbs/source/10_measure/02_backward_profile.ipynb #d44e6c71
 def first_call(node: Node, gradients: Gradients, backend: Backend) -> tuple[Any, tuple[Any, ...]]:
     """The first kernel that `node` would run on `gradients`, and its arguments."""
-    mode = _Interrupting()
-    try:
-        with observed():
-            mode.start()
-            call_node(node, gradients, backend)
-    finally:
-        mode.stop()
-    call, mode.call = mode.call, (None, ())
-    return call
+    calls: list[tuple[Any, tuple[Any, ...]]] = [(None, ())]
+
+    def interrupt(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if func.is_view or func.__name__.startswith(("clone", "empty")):
+            return func(*args, **kwargs)
+        calls.append((func, args))
+        raise RuntimeError("only the arguments were wanted")
+
+    Substituting(interrupt).around(lambda: call_node(node, gradients, backend))
+    return calls.pop()
 
 
 # %% ../../nbs/source/10_measure/02_backward_profile.ipynb #7f536bdf
@@ -305,14 +295,11 @@ def _call(
     """Call `node` as the real backward pass will. Note if it needs deferred logits whole."""
     memories = [each.memory for each in tensors_in(given) if isinstance(each, Deferred)]
     waiting = [memory for memory in memories if memory.formula and memory.formula.exact]
-    mode = Substituting(with_deferred_zeros)
-    try:
-        if deferring and node.name() == "GatherBackward0":
-            mode.start()
-        return call_node(node, given, bench.backend)
-    finally:
-        mode.stop()
-        time_step.undoes_deferral = any(memory.formula is None for memory in waiting)
+    call = functools.partial(call_node, node, given, bench.backend)
+    gathers = deferring and node.name() == "GatherBackward0"
+    results = Substituting(with_deferred_zeros).around(call) if gathers else call()
+    time_step.undoes_deferral = any(memory.formula is None for memory in waiting)
+    return results
 
 
 # %% ../../nbs/source/10_measure/02_backward_profile.ipynb #cb0fcc40

@@ -18,6 +18,7 @@ __all__ = [
 import re
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,13 +28,12 @@ from fastai_ckpt.compat.dispatch import (
     call_backend,
     fused_dropout,
     is_unobserved,
-    observed,
     unobserved,
 )
 
 from ..backends.registry import backend_for
 from ..compat.modules import Region
-from ..compat.observer import Observer
+from ..compat.observer import Observer, Substituting
 from ..compat.tensors import copy_of
 
 
@@ -105,13 +105,7 @@ class _Zeroing(Observer):
 # %% ../../nbs/source/05_operators/01_repeating.ipynb #510c09d4
 def with_zeroed_memory(func: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Call an operator or a function. Whatever it allocates starts as zeros."""
-    mode = _Zeroing(func)
-    try:
-        with observed():
-            mode.start()
-            return func(*args, **kwargs)
-    finally:
-        mode.stop()
+    return _Zeroing(func).around(partial(func, *args, **kwargs))
 
 
 # %% ../../nbs/source/05_operators/01_repeating.ipynb #02a086b8
@@ -143,15 +137,10 @@ def repeats(region: Region) -> bool:
 
 
 # %% ../../nbs/source/05_operators/01_repeating.ipynb #b3106a25
-class _Drawing(Observer):
-    def __init__(self, generator: torch.Generator) -> None:
-        super().__init__()
-        self._generator = generator
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if _is_random(func):
-            return func.overloadpacket(*args, **{**(kwargs or {}), "generator": self._generator})
-        return func(*args, **(kwargs or {}))
+def _draw_from(generator: torch.Generator, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if _is_random(func):
+        return func.overloadpacket(*args, **{**kwargs, "generator": generator})
+    return func(*args, **kwargs)
 
 
 # %% ../../nbs/source/05_operators/01_repeating.ipynb #b388ba54
@@ -160,10 +149,4 @@ def run_again(region: Region, *inputs: Any, generator: torch.Generator | None = 
     args = [copy_of(item) if at in region.writes else item for at, item in enumerate(inputs)]
     if generator is None:
         return region(*args)
-    mode = _Drawing(generator)
-    try:
-        with observed():
-            mode.start()
-            return region(*args)
-    finally:
-        mode.stop()
+    return Substituting(partial(_draw_from, generator)).around(partial(region, *args))

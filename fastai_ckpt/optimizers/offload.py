@@ -147,9 +147,8 @@ class StateOffload:
     """Moves the state of one optimizer. A subclass knows how to get around its step."""
 
     def __init__(self, optimizer: Any) -> None:
-        self._optimizer = weakref.ref(
-            optimizer
-        )  # which holds us, and must not wait for the collector
+        # It holds us, and a cycle would keep its state alive until the next collection.
+        self._optimizer = weakref.ref(optimizer)
         self.wanted = False  # a plan counts on it. If none does, the next step brings it all back
         self.away = False  # some of the state may be on the host, and any that is loaded goes there
 

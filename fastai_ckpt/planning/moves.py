@@ -69,8 +69,6 @@ class Moves:
         self.kinds = _like_blocks(costs, self.options) if len(self.options) > _MANY else []
         # How many activations the search has to weigh, given that like blocks are searched once.
         self.size = len(self.options) - sum(len(b) for blocks in self.kinds for b in blocks[3:])
-        self.deadline = 0  # by the clock of the simulation, for the present attempt at a limit
-        self.rounds = 0 if self.kinds else min(10_000 // max(self.size, 1), 60)  # of variation
 
     @functools.cached_property
     def simulation(self) -> Simulation:
@@ -157,7 +155,7 @@ def _neighbours(moves: Moves, index: int) -> set[int]:
 
 
 # %% ../../nbs/source/09_planning/04_moves.ipynb #d5887649
-def _sweep(moves: Moves, limit: int, movable: set[int], nesting: bool) -> int:
+def _sweep(moves: Moves, limit: int, movable: set[int], nesting: bool, deadline: int) -> int:
     """Make the cheapest cuts first. Prices are estimates; only the lowest is put to trial."""
     costs: dict[int, float] = {}  # the price of each activation's cut, times its stake
     offers: list[tuple[float, int]] = []
@@ -174,7 +172,7 @@ def _sweep(moves: Moves, limit: int, movable: set[int], nesting: bool) -> int:
 
     excess = moves.simulation.excess(limit)
     offer_afresh(movable)
-    while offers and excess and moves.simulation.work < moves.deadline:
+    while offers and excess and moves.simulation.work < deadline:
         moves.progress.update("searching")
         _, index = heapq.heappop(offers)
         cost = costs.pop(index, None)
@@ -195,16 +193,19 @@ def _sweep(moves: Moves, limit: int, movable: set[int], nesting: bool) -> int:
 
 
 # %% ../../nbs/source/09_planning/04_moves.ipynb #4b89655e
-def tighten(moves: Moves, limit: int, locked: Iterable[int] = ()) -> bool:
-    """Change policies until the step fits `limit`. Return whether it does."""
+def tighten(moves: Moves, limit: int, locked: Iterable[int] = (), deadline: int = 0) -> bool:
+    """Change policies until the step fits `limit`, and return whether it does.
+
+    It gives up at a `deadline`, by the simulation's count of its `work`.
+    """
     movable = moves.options.keys() - set(locked)
     excess = moves.simulation.excess(limit)
-    moves.deadline = moves.simulation.work + moves.effort + _PATIENCE * moves.size
+    deadline = deadline or moves.simulation.work + moves.effort + _PATIENCE * moves.size
     # Rebuilding something twice looks cheap, but makes later cuts dear. So it comes last.
     for nesting in (False, True):
         before = math.inf
         while 0 < excess < before:
-            before, excess = excess, _sweep(moves, limit, movable, nesting)
+            before, excess = excess, _sweep(moves, limit, movable, nesting, deadline)
     return not excess
 
 

@@ -20,7 +20,6 @@ import bisect
 import functools
 import itertools
 import math
-import random
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -216,53 +215,6 @@ _PROMISING = 1.15  # times the greedy plan's peak: a regular plan under that may
 _DETOURS = (1.1, 0.95, 1.03, 0.85, 1.3)  # other limits to go by way of
 
 
-# %% ../../nbs/source/09_planning/05_search.ipynb #fb7b62a7
-def _detour(moves: Moves, limit: int, factor: float) -> bool:
-    """Fit a limit that is `factor` times as high, and come back."""
-    (loosen if factor > 1 else tighten)(moves, int(limit * factor))
-    return tighten(moves, limit)
-
-
-# %% ../../nbs/source/09_planning/05_search.ipynb #537bb046
-def _vary(moves: Moves, limit: int, rng: random.Random) -> bool:
-    """Take back some choices, and tighten again with one or two of them held fixed."""
-    simulation, dropped = moves.simulation, moves.replayed()
-    if not dropped:
-        return False
-    if simulation.peak > limit:  # stuck: start afresh around the worst time step
-        centre = rng.choice([i for i in dropped if moves.stake(i, limit)] or dropped)
-    else:
-        centre = dropped[int(len(dropped) * rng.random() ** 2)]
-    order = sorted(moves.options)
-    at, width = order.index(centre), rng.choice([0, 2, 6, 16])
-    nearby = order[max(at - width, 0) : at + width + 1]
-    for index in reversed(nearby):
-        simulation.change(index, simulation.initial_policy(index))
-    locked = {centre, rng.choice(nearby)}
-    for index in locked:
-        simulation.change(index, rng.choice([moves.options[index][0]] * 3 + moves.options[index]))
-    return tighten(moves, limit, locked) or tighten(moves, limit)
-
-
-# %% ../../nbs/source/09_planning/05_search.ipynb #01f9f3b2
-def _fit(moves: Moves, limit: int, rng: random.Random, tries: int) -> bool:
-    """Tighten to `limit`, with some `tries` at getting out of a dead end."""
-    if limit < moves.floor:
-        return False
-    effort = moves.simulation.work + moves.effort
-    if tighten(moves, limit):
-        return True
-    for _ in range(tries):
-        if moves.simulation.work > effort:
-            break
-        best, excess = list(moves.simulation.policies), moves.simulation.excess(limit)
-        if _vary(moves, limit, rng):
-            return True
-        if moves.simulation.excess(limit) > excess:
-            moves.assign(best)
-    return False
-
-
 # %% ../../nbs/source/09_planning/05_search.ipynb #ccdca02d
 def _shape_of(costs: CostModel) -> int:
     """A hash of all that decides which policies are open to each activation."""
@@ -301,14 +253,14 @@ _LARGEST = 4  # of the checkpoints at the peak: how many to try doing without
 
 
 # %% ../../nbs/source/09_planning/05_search.ipynb #5623580f
-def _drop_a_checkpoint(moves: Moves) -> bool:
+def _drop_a_checkpoint(moves: Moves, deadline: int) -> bool:
     """Lower the peak by a change that makes it worse at first, and so is never the cheapest."""
     simulation, activations = moves.simulation, moves.costs.activations
     best, limit = list(simulation.policies), int(0.98 * simulation.peak)
     kept = [at for at in moves.options if best[at] is KEEP and moves.stake(at, limit)]
     for index in sorted(kept, key=lambda at: -activations[at].nbytes)[:_LARGEST]:
         simulation.change(index, RECOMPUTE_EACH_USE)
-        if tighten(moves, limit, [index]) and simulation.seconds <= moves.most_seconds:
+        if tighten(moves, limit, [index], deadline) and simulation.seconds <= moves.most_seconds:
             return True
         moves.assign(best)
     return False
@@ -317,19 +269,21 @@ def _drop_a_checkpoint(moves: Moves) -> bool:
 # %% ../../nbs/source/09_planning/05_search.ipynb #307c0792
 def _descend(moves: Moves, step: float) -> list[Policy]:
     """Lower the peak by shares of `step`, and by smaller ones where that fails."""
-    simulation, rng = moves.simulation, random.Random(0)
+    simulation = moves.simulation
     best, lowest = list(simulation.policies), simulation.peak
     effort = simulation.work + 2 * moves.effort + 50 * moves.size
     while step > 0.004 and lowest > moves.floor and simulation.work < effort:
-        fits = _fit(moves, max(int(lowest * (1 - step)) - 1, moves.floor), rng, tries=4)
+        fits = tighten(moves, max(int(lowest * (1 - step)) - 1, moves.floor))
         if simulation.peak < lowest:
             best, lowest = list(simulation.policies), simulation.peak
         if not fits:
             moves.assign(best)
             step /= 2
     moves.assign(best)
-    while not moves.kinds and 0.98 * simulation.peak >= moves.floor and _drop_a_checkpoint(moves):
-        pass
+    deadline = simulation.work + 5 * moves.effort * (not moves.kinds)
+    while simulation.work < deadline and 0.98 * simulation.peak >= moves.floor:
+        if not _drop_a_checkpoint(moves, deadline):
+            break
     return list(simulation.policies)
 
 
@@ -353,17 +307,17 @@ def leanest(costs: CostModel, progress: Progress) -> Simulation:
 
 
 # %% ../../nbs/source/09_planning/05_search.ipynb #1b1dd545
-def _improve(moves: Moves, limit: int, rng: random.Random) -> Simulation:
+def _improve(moves: Moves, limit: int) -> Simulation:
     """Make a plan that fits `limit` faster."""
     simulation = moves.simulation
     loosen(moves, limit)
     effort = simulation.work + moves.effort
-    for attempt in range(moves.rounds):
+    for factor in () if moves.kinds else _DETOURS:
         best, seconds = list(simulation.policies), simulation.seconds
         if seconds < NEGLIGIBLE or simulation.work > effort:
             break
-        factor = _DETOURS[attempt] if attempt < len(_DETOURS) else None
-        if _detour(moves, limit, factor) if factor else _vary(moves, limit, rng):
+        (loosen if factor > 1 else tighten)(moves, int(limit * factor))
+        if tighten(moves, limit):
             loosen(moves, limit)
         if simulation.peak > limit or simulation.seconds > seconds:
             moves.assign(best)
@@ -376,10 +330,10 @@ def fastest(costs: CostModel, limit: int, progress: Progress, firm: bool = True)
 
     A deep model's leanest plan takes seconds to find, so that is done only for a `firm` limit.
     """
-    moves, rng = Moves(costs, progress), random.Random(0)
+    moves = Moves(costs, progress)
     if moves.kinds:
         start_from_repeats(moves, limit)
-    if not _fit(moves, limit, rng, moves.rounds // 4):
+    if limit < moves.floor or not tighten(moves, limit):
         if moves.kinds and not firm:
             return moves.simulation
         lean = leanest(costs, progress)
@@ -390,7 +344,7 @@ def fastest(costs: CostModel, limit: int, progress: Progress, firm: bool = True)
         if fitting is None:
             return lean
         moves.assign(fitting.policies)
-    return _improve(moves, limit, rng)
+    return _improve(moves, limit)
 
 
 # %% ../../nbs/source/09_planning/05_search.ipynb #f471f052
