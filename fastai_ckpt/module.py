@@ -86,8 +86,8 @@ def meters_for(
 
 # %% ../nbs/source/14_module.ipynb #acaff232
 # A CPU's memory is counted tensor by tensor, which can take as long as a step of tiny ones. So that
-# is done for so many steps, and then for one in as many.
-_METERED = 10
+# is done for the first steps, while the plan and the optimizer's state settle, and then for few.
+_FIRST_METERED, _THEN_ONE_IN = 5, 10
 
 
 # %% ../nbs/source/14_module.ipynb #08e32e64
@@ -144,7 +144,8 @@ class StepLog:
 
         backend = backend_of(itertools.islice(model.parameters(), 1))  # the model may have moved
         if backend is HOST or backend not in self._meters:
-            due = backend is not HOST or self._count < _METERED or not self._count % _METERED
+            due = self._count < _FIRST_METERED or not self._count % _THEN_ONE_IN
+            due |= backend is not HOST
             self._meters = meters_for(model, state, self._measuring and due, resets=False)
         place, self._count = (0, self._count), self._count + 1
         self._step.enter_context(self.history.batch(self._meters, inputs, place, 0, True))

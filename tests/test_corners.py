@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from fastai_ckpt import CheckpointModule, CheckpointWarning, MemoryAware, Uniform
+from fastai_ckpt.graph.backward import hooks_write
 from fastai_ckpt.graph.checksums import checksum, differ
 from fastai_ckpt.graph.recorder import Recorder
 from tests.helpers import assert_trains_alike, loss_of
@@ -109,7 +110,32 @@ def test_a_hook_on_a_gradient_updates_a_buffer(by_data, strategy):
             output.register_hook(partial(update, block.bank))
         return output
 
+    hooks_write.clear()  # once it is set, every backward pass is watched in full
     assert_alike(work, strategy)
+
+
+class UpdatesInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, hidden, update):
+        ctx.update = update
+        ctx.save_for_backward(torch.ones(1))
+        return hidden * 2
+
+    @staticmethod
+    def backward(ctx, gradient):
+        ctx.update(ctx.saved_tensors[0])
+        return gradient * 2, None
+
+
+@each_strategy
+def test_a_custom_backward_pass_begins_to_update_a_buffer(strategy):
+    def work(block, hidden):
+        update = (lambda _: block.bank.data.add_(1)) if block.calls > LATE else id
+        return UpdatesInBackward.apply((hidden + block.bank).tanh(), update)
+
+    hooks_write.clear()
+    assert_alike(work, strategy)
+    assert hooks_write.is_set()
 
 
 def held(block, hidden):

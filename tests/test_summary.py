@@ -99,7 +99,7 @@ def test_a_cpus_later_steps_are_measured_one_in_ten():
     model = CheckpointModule(mlp(depth=2))
     train(model, torch.optim.Adam(model.parameters()), steps=21)
     peaks = model.history.peak_bytes.dropna()
-    assert list(peaks.index) == [*range(11), 20] and peaks[20] == peaks[9]
+    assert list(peaks.index) == [*range(5), 10, 20] and peaks[20] == peaks[4]
 
 
 def test_an_output_that_is_kept_neither_stops_the_history_nor_holds_its_input():

@@ -31,6 +31,7 @@ from fastai_ckpt.compat.dispatch import (
     WRITING_KEY,
     is_composite,
     is_unobserved,
+    kernel_of,
     key_named,
     key_set,
     no_torch_function,
@@ -38,7 +39,7 @@ from fastai_ckpt.compat.dispatch import (
     schema_of,
 )
 
-from .autograd import announce_transforms
+from .autograd import announce_transforms, is_builtin, running_node
 from .observer import Observer, hide_from_compiler
 from .private import check_torch, look_up, private
 
@@ -349,6 +350,11 @@ class WriteWatch:
         if not self._threads and _autograd[_RUN] == self._backward:
             _autograd[_RUN] = _run_backward
 
+    def skip_formula(self) -> None:
+        """If the running node is one of PyTorch's, leave it alone: it writes only what it made."""
+        if self._key.is_live() and is_builtin(running_node()):
+            self._key.exclude(True)  # autograd puts this thread's state back after each node
+
     def _kernel_for(self, name: str, schema: Any) -> Any:
         in_place = schema.is_mutable and schema.name.endswith("_") and name.startswith("aten::")
         if not (in_place or schema.name in self._undeclared) or is_composite(name):
@@ -363,7 +369,7 @@ class WriteWatch:
                     self._listener(func, args, kwargs)
                 else:
                     self.stop()
-            return func(*args, **kwargs)
+            return kernel_of(func)(*args, **kwargs)
 
     def _backward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not self._key.on:

@@ -94,7 +94,7 @@ class Backward:
         self.chunks: dict[int, Substitute] = {}  # by the sequence number of their node
         self.on_success: list[Callable[[], None]] = []
         self.meanwhile: Any = None  # an `InnerBackward`, which rebuilds during the forward pass
-        self.wary = True  # hooks on its gradients may write to what its recipes read
+        self.wary = True  # we have yet to learn whether its hooks write to what its recipes read
         self.expected = self.running = self.retained = False
         self.deferred_from = 2  # the earliest stage on the way to a loss at which a formula began
         self.deferred_in_vain = False  # training needs the whole of a tensor that was deferred
@@ -116,6 +116,10 @@ class Backward:
             self.expected, self.running, self.retained = False, True, graph_is_kept()
             self.bookmarks.clear()
             self._arrange(self.reservation)
+
+    def is_watched(self) -> bool:
+        """Whether to hear of writes while it runs. A GPU would have to wait for that."""
+        return self.wary or not self.reservation.backend.runs_ahead
 
     def external_on(self, storage: torch.UntypedStorage) -> Value | None:
         """The input or buffer that its recipes read from `storage`, if there is one."""
@@ -181,13 +185,12 @@ def rescue_from_pending(storage: torch.UntypedStorage) -> None:
 def _before_write(func: Any, args: Args, kwargs: Kwargs) -> None:
     if is_unobserved():
         return
-    with no_torch_function():
-        operator = describe(func)
-        written = args[:1] if operator.reshapes else operator.written(args, kwargs)
-        for tensor in filter(is_plain, written):
-            for backward in () if in_backward() else _pending_now():
-                backward.weights.mark_if_stepped(tensor.untyped_storage())
-            rescue_from_pending(tensor.untyped_storage())
+    operator = describe(func)
+    written = args[:1] if operator.reshapes else operator.written(args, kwargs)
+    for tensor in filter(is_plain, written):
+        for backward in () if in_backward() else _pending_now():
+            backward.weights.mark_if_stepped(tensor.untyped_storage())
+        rescue_from_pending(tensor.untyped_storage())
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #f9d5a51d
@@ -195,7 +198,7 @@ write_watch = WriteWatch(
     _before_write,
     wanted=lambda: in_backward() or is_waiting(),
     undeclared=RUNNING_STATISTICS,
-    in_backward=lambda: hooks_write.is_set() or any(each.wary for each in _pending_now()),
+    in_backward=lambda: hooks_write.is_set() or any(each.is_watched() for each in _pending_now()),
 )
 
 
@@ -338,6 +341,8 @@ def unpack(save: Save) -> Tensor:
         backward.start()
     if backward.chunks:
         substitute_here(backward.chunks)
+    if not (backward.wary or backward.reservation.backend.runs_ahead or hooks_write.is_set()):
+        write_watch.skip_formula()
     if save.version_alias is not None and (now := version(save.version_alias)) != save.version:
         raise CheckpointError(
             f"A tensor that {save.block!r} saved for the backward pass has been modified by an "

@@ -143,7 +143,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
             _keep_what_is_held(tape, save)
     saved = {save.value for save in saves if save.value is not None}
     path, reservation = _path_taken(tape, saves), tape.reservation
-    tape.backward.wary = cursor.checking or not reservation.backend.runs_ahead
+    tape.backward.wary = cursor.checking
     reservation.position, reservation.replays_left = cursor.count, _THRASHING * cursor.count
     if reservation.evicting or reservation.limit is None:
         reservation.saved = sum(value.nbytes for value in saved)
