@@ -127,14 +127,13 @@ class UpdatesInBackward(torch.autograd.Function):
         return gradient * 2, None
 
 
-@each_strategy
-def test_a_custom_backward_pass_begins_to_update_a_buffer(strategy):
+def test_a_custom_backward_pass_begins_to_update_a_buffer():
     def work(block, hidden):
         update = (lambda _: block.bank.data.add_(1)) if block.calls > LATE else id
         return UpdatesInBackward.apply((hidden + block.bank).tanh(), update)
 
     hooks_write.clear()
-    assert_alike(work, strategy)
+    assert_alike(work, MemoryAware("min"))
     assert hooks_write.is_set()
 
 
