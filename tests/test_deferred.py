@@ -303,6 +303,8 @@ PROGRAMS = {
     "a new leaf": lambda x: torch.autograd.grad((y := x.detach().requires_grad_()).prod(), y),
     "hooks": hooked_after_a_read,
     "writes": written_beside_a_view,
+    "one element scaled": lambda x: (x[1, 2].mul_(3), x)[1],
+    "scaled by its own element": lambda x: (x.detach() * 2).div_(x.detach()[1, 2]),
     "out": lambda x: torch.exp(torch.ones(x.shape, dtype=x.dtype), out=x.detach() * 2),
     "out, resized": lambda x: (
         torch.exp(torch.ones(3, dtype=x.dtype), out=(y := x.detach() * 2)),

@@ -1,6 +1,7 @@
 """What each loop tells its user of the gain, unasked."""
 
 import copy
+import gc
 import pickle
 import re
 import weakref
@@ -17,6 +18,7 @@ from fastai_ckpt import (
     GradientCheckpointCallback,
     Uniform,
 )
+from fastai_ckpt.backends.cpu import CpuMeter
 from fastai_ckpt.planning import progress
 from fastai_ckpt.sizes import format_size, parse_size
 from tests.helpers import convnet, loss_of, mlp, nbytes, step_peak
@@ -93,6 +95,21 @@ def test_a_module_has_a_row_of_history_for_each_step():
     for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
         loss_of(twin(batch)).backward()
         assert len(twin.history) == 1
+
+
+def test_a_module_that_is_collected_in_mid_step_does_not_disturb_another(monkeypatch):
+    def count_op(*args):
+        abandoned.clear()
+        gc.collect()
+        original(*args)
+
+    model, original = CheckpointModule(mlp(depth=2), 1), CpuMeter.count_op
+    abandoned = [CheckpointModule(mlp(depth=2), 1) for _ in range(2)]
+    for each in (*abandoned, model):
+        loss = loss_of(each(torch.randn(64, 16)))
+    monkeypatch.setattr(CpuMeter, "count_op", count_op)
+    loss.backward()
+    assert not abandoned and model.history.peak_bytes[0] > 0
 
 
 def test_a_cpus_later_steps_are_measured_one_in_ten():

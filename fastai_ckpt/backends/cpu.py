@@ -147,7 +147,7 @@ class CpuMeter(Meter, Observer):
     def begin(self, batch: list[Tensor]) -> None:
         _count(self._ledger, batch)
         self._ledger.peak = self._ledger.bytes
-        counting.meters.add(self)
+        counting.include(self, True)
         self._saw_all = True
         self.resume()
 
@@ -186,7 +186,7 @@ class CpuMeter(Meter, Observer):
 
     def end(self, stepping: float | None) -> Reading:
         self.pause()
-        counting.meters.discard(self)
+        counting.include(self, False)
         self._workspaces = {}
         while self._leaf_hooks:
             self._leaf_hooks.pop().remove()

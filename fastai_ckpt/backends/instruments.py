@@ -98,9 +98,17 @@ class Meter:
 
 # %% ../../nbs/source/04_backends/00_instruments.ipynb #73a7bfeb
 class _Counting(threading.local):
-    def __init__(self) -> None:
-        # The meters that have to be told of this thread's replays.
-        self.meters: weakref.WeakSet[Meter] = weakref.WeakSet()
+    # Replaced, never changed: the collector may end an abandoned step in the middle of a loop.
+    _references: tuple["weakref.ref[Meter]", ...] = ()
+
+    @property
+    def meters(self) -> list[Meter]:
+        """Those that have to be told of this thread's replays."""
+        return [meter for reference in self._references if (meter := reference())]
+
+    def include(self, meter: Meter, included: bool) -> None:
+        others = [each for each in self.meters if each is not meter]
+        self._references = tuple(map(weakref.ref, others + [meter] * included))
 
 
 # %% ../../nbs/source/04_backends/00_instruments.ipynb #19b4da6a

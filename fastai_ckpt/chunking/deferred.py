@@ -388,7 +388,8 @@ def defer(func: Any, args: Args, kwargs: Kwargs, widening: bool = False, room: f
         raise NotByRowsError
     if func in _IN_PLACE and waits and first.is_contiguous():
         formula = apply_rule(_IN_PLACE[func], args, kwargs, formula_of, widening)
-        whole = first.nbytes == first.memory.formula.nbytes
+        old = first.memory.formula  # it has run, if an operand was a small part of it
+        whole = old is not None and first.nbytes == old.nbytes
         if whole and isinstance(formula, Formula) and formula.nbytes == first.nbytes:
             first.memory.formula = formula
             return first
