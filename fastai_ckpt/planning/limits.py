@@ -182,7 +182,8 @@ def within_room(forecast: Forecast, room: int, progress: Progress) -> Simulation
 def in_time_of_blocks(plan: Simulation, limit: int, progress: Progress) -> Simulation:
     """`plan`, or if blocks can't keep `limit` either, the leanest in no more time than theirs."""
     costs, blocks = plan.costs, by_blocks(plan.costs)
-    seconds = max(blocks.seconds, kernel_seconds(costs)[0])
+    # Our own price for those includes recording each operator, which PyTorch doesn't pay.
+    seconds = max(blocks.seconds * (not waits_for_host(costs)), kernel_seconds(costs)[0])
     for room in np.linspace(plan.peak, blocks.peak, 6)[1:] if blocks.peak > limit else ():
         if plan.seconds > seconds:
             plan = relaxed(plan, progress, int(room))
