@@ -20,6 +20,7 @@ import bisect
 import functools
 import itertools
 import math
+import random
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
@@ -249,6 +250,7 @@ def _timed_by_bytes(costs: CostModel) -> CostModel:
 
 
 # %% ../../nbs/source/09_planning/05_search.ipynb #f6ceab8e
+_TRIES = 4  # seeded variations, at a dead end
 _LARGEST = 4  # of the checkpoints at the peak: how many to try doing without
 
 
@@ -266,14 +268,49 @@ def _drop_a_checkpoint(moves: Moves, deadline: int) -> bool:
     return False
 
 
+# %% ../../nbs/source/09_planning/05_search.ipynb #7f37e99d
+def _vary(moves: Moves, limit: int, rng: random.Random) -> bool:
+    """Take back the choices near the peak, and tighten again with one or two held fixed."""
+    simulation, dropped = moves.simulation, moves.replayed()
+    if not dropped:
+        return False
+    centre = rng.choice([i for i in dropped if moves.stake(i, limit)] or dropped)
+    order = sorted(moves.options)
+    at, width = order.index(centre), rng.choice([0, 2, 6, 16])
+    nearby = order[max(at - width, 0) : at + width + 1]
+    for index in reversed(nearby):
+        simulation.change(index, simulation.initial_policy(index))
+    locked = {centre, rng.choice(nearby)}
+    for index in locked:
+        simulation.change(index, rng.choice([moves.options[index][0]] * 3 + moves.options[index]))
+    return tighten(moves, limit, locked) or tighten(moves, limit)
+
+
+# %% ../../nbs/source/09_planning/05_search.ipynb #74ab6191
+def _fit(moves: Moves, limit: int, rng: random.Random) -> bool:
+    """Tighten to `limit`, with some tries at getting out of a dead end."""
+    effort = moves.simulation.work + moves.effort
+    if tighten(moves, limit):
+        return True
+    for _ in range(_TRIES):
+        if moves.simulation.work > effort:
+            break
+        best, excess = list(moves.simulation.policies), moves.simulation.excess(limit)
+        if _vary(moves, limit, rng):
+            return True
+        if moves.simulation.excess(limit) > excess:
+            moves.assign(best)
+    return False
+
+
 # %% ../../nbs/source/09_planning/05_search.ipynb #307c0792
 def _descend(moves: Moves, step: float) -> list[Policy]:
     """Lower the peak by shares of `step`, and by smaller ones where that fails."""
-    simulation = moves.simulation
+    simulation, rng = moves.simulation, random.Random(0)
     best, lowest = list(simulation.policies), simulation.peak
     effort = simulation.work + 2 * moves.effort + 50 * moves.size
     while step > 0.004 and lowest > moves.floor and simulation.work < effort:
-        fits = tighten(moves, max(int(lowest * (1 - step)) - 1, moves.floor))
+        fits = _fit(moves, max(int(lowest * (1 - step)) - 1, moves.floor), rng)
         if simulation.peak < lowest:
             best, lowest = list(simulation.policies), simulation.peak
         if not fits:
