@@ -261,6 +261,7 @@ class Deferrer:
         operator, observe = describe(func), self._recorder.observe
         if self.began_at is None:
             self.began_at = self._tape.cursor.count
+            self._tape.stay_awake()
         plain = [t for t in tensors_in(args) if not isinstance(t, Deferred)]
         memories = [t.memory for t in tensors_in(args) if isinstance(t, Deferred)]
         formulas = [memory.formula for memory in memories if memory.formula]

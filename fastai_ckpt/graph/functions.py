@@ -246,8 +246,9 @@ class _Calls:
     def run(self, name: str, forward: Callable[..., Any], given: Args) -> Any:
         if self._tape.dormant:
             return forward(*given)
+        (tape := self._tape).stay_awake()
         with no_torch_function():
-            call = _Call(tape := self._tape, name, forward, given)
+            call = _Call(tape, name, forward, given)
         outputs = call.run(tape, given)
         if tape.backward.meanwhile is None:  # the pass has stood down
             return outputs

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastai_ckpt.compat.autograd import (
     active_pack_hook,
+    next_sequence_nr,
     outside_custom_function,
     pop_saved_hooks,
     push_saved_hooks,
@@ -43,7 +44,7 @@ from .saver import InnerBackward, Saver
 from .tape import UNNEEDED, Tape
 from .trials import DISTURBED, Checks, drew_alone, make_way_after
 from .values import Op
-from .writes import KnownWrites, UnseenWrites, before_write
+from .writes import KnownWrites, UnseenWrites, before_write, run_write
 
 
 # %% ../../nbs/source/07_graph/15_recorder.ipynb #43a08060
@@ -127,11 +128,11 @@ class _Writer:
     """Runs ops, and puts them on `tape`."""
 
     def __init__(
-        self, tape: Tape, keep_all: str, checks: Checks, deferrer: Deferrer, known: KnownWrites
+        self, tape: Tape, keep_all: str, checks: Checks, deferrer: Deferrer, unseen: UnseenWrites
     ) -> None:
         self._tape, self._keep_all, self._checks = tape, keep_all, checks
         self._sources = deferrer.sources
-        self.recipes, self.unseen = RecipeWriter(tape), UnseenWrites(tape, known)
+        self.recipes, self.unseen = RecipeWriter(tape), unseen
         self.results = Results(tape, self.unseen)
 
     def record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -173,11 +174,11 @@ class Recorder(Interceptor):
         known: KnownWrites | None = None,
     ) -> None:
         super().__init__()
-        self._meters, self._tape, known = _Meters(), tape, known or KnownWrites()
-        self._saver = Saver(tape, known)
+        self._meters, self._tape = _Meters(), tape
+        self._saver = Saver(tape, unseen := UnseenWrites(tape, known or KnownWrites()))
         deferrer = self._deferrer = Deferrer(tape, deferral, self, self._saver.pack)
         self.would_defer, self.abandon = deferrer.would_defer, deferrer.sources.abandon
-        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, known)
+        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, unseen)
         self._functions = Functions(tape, writer.recipes, writer.results, writer.unseen)
         self._writer, self._keep_all = writer, keep_all
 
@@ -192,6 +193,8 @@ class Recorder(Interceptor):
         push_saved_hooks(self._saver.pack, unpack)
         if not self._keep_all:
             self._functions.start()
+        if self.can_doze() and not (self._meters or self._writer.unseen.known.delays):
+            self._tape.allow_naps()
 
     def stop(self) -> None:
         self._functions.stop()
@@ -211,7 +214,19 @@ class Recorder(Interceptor):
     def before_swap(self, tensor: Tensor, data: Tensor) -> None:
         self._saver.before_swap(tensor, data)
 
+    def overhear(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        return run_write(self._tape, describe(func), args, kwargs)
+
     def intercept(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
+        if (cursor := self._tape.cursor).nap and cursor.woken_at in (None, next_sequence_nr()):
+            return self.overhear(func, args, kwargs)
+        cursor.nap = None
+        result = self._answer(func, args, kwargs)
+        if cursor.count in cursor.naps:
+            cursor.rest()
+        return result
+
+    def _answer(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         operator, tape, deferrer = describe(func), self._tape, self._deferrer
         if tape.dormant:
             result = operator.func(*args, **kwargs)

@@ -42,7 +42,7 @@ from fastai_ckpt.compat.tensors import (
 from ..backends.base import Backend
 from ..backends.instruments import Ledger
 from ..backends.registry import backend_for, is_plain
-from ..compat.autograd import next_sequence_nr
+from ..compat.autograd import in_backward, next_sequence_nr
 from ..compat.dispatch import unobserved
 from ..compat.modules import buffer_tables
 from ..operators.facts import Args, Operator
@@ -372,9 +372,11 @@ class Tape:
         if (reservation := self.reservation).evicting:
             reservation.position = cursor.count
             make_room(reservation, reservation.scaled(needs_of(reservation, cursor.block).forward))
+        if not self.skipping and in_backward():  # whose threads number their own nodes
+            self.stay_awake()
         cursor.trail.append(operator)
         freed, place = len(self.storages.freed), cursor.count - cursor.block_start
-        return Op(operator, cursor.count, cursor.block, freed, place)
+        return Op(operator, cursor.count, cursor.block, freed, place, next_sequence_nr())
 
     def needs_recipe(self, op: Op) -> bool:
         """Whether `op` may be replayed."""
@@ -401,12 +403,29 @@ class Tape:
     def start_evicting(self, measured: bool = True) -> None:
         """The plan alone may not keep the limit from here on. The pass may not be as `measured`."""
         self.skipping = False
+        self.cursor.naps.clear()
+        self.cursor.wake()
         (reservation := self.reservation).measured &= measured
         if reservation.limit is not None and not reservation.evicting:
             reservation.enter(State.EVICTING)
             reservation.saved = sum(value.nbytes for value in self.saves.of)
             for value in self.storages.values:
                 reservation.count_new(value)
+
+    def allow_naps(self) -> None:
+        """Let the recorder sleep between the ops that it has to see, if the pass is steady."""
+        if self.skipping and self.shortcuts and (cursor := self.cursor).presumed:
+            cursor.naps = dict(self.shortcuts.naps)
+            if 0 in cursor.naps:
+                cursor.rest()
+
+    def stay_awake(self) -> None:
+        """The recorder has to see every op from here on, in this pass and in those like it."""
+        cursor = self.cursor
+        cursor.awake_from = min(cursor.awake_from, cursor.count)
+        cursor.naps.clear()
+        if cursor.nap:
+            self.leave_path()
 
     def leave_path(self) -> None:
         """The forward pass is not the planned one."""

@@ -291,8 +291,8 @@ class Simulation(Effects):
 
 
 # %% ../../nbs/source/09_planning/02_simulate.ipynb #edee212d
-_PLAIN, _INTERCEPTED = (1.3, 1.8), (2.5, 2.3)  # in the forward pass, and in the backward pass
-_RECORDING, _REPLAY = 1.5, 1.2  # on top, for an operator that is replayed
+_PLAIN, _INTERCEPTED = (1.4, 1.8), (2.7, 2.4)  # in the forward pass, and in the backward pass
+_RECORDING, _REPLAY = 3.3, 1.2  # on top, for an operator that is replayed
 _CLEARLY = 1.25  # since part of a short kernel hides behind its own launch when it is measured
 # On a CPU, in seconds
 _CPU_RECORDING, CALL_SECONDS = 1e-4, 3e-5
@@ -314,9 +314,7 @@ def waits_for_host(costs: CostModel) -> bool:
 
 # %% ../../nbs/source/09_planning/02_simulate.ipynb #5f1573df
 def _host_price(costs: CostModel) -> float:
-    if not costs.launch:
-        return CALL_SECONDS
-    return costs.launch * (_RECORDING + _REPLAY) * waits_for_host(costs)
+    return costs.launch * (_RECORDING + _REPLAY) or CALL_SECONDS
 
 
 # %% ../../nbs/source/09_planning/02_simulate.ipynb #eb79aac8
