@@ -3,6 +3,7 @@
 import gc
 import itertools
 import weakref
+from collections import defaultdict
 
 import pytest
 import torch
@@ -18,9 +19,12 @@ from fastai_ckpt import (
 from fastai_ckpt.graph.backward import pending
 from fastai_ckpt.graph.path import Cursor
 from fastai_ckpt.graph.recorder import Recorder
+from fastai_ckpt.graph.saver import Saver
 from fastai_ckpt.graph.schedule import Policy
 from fastai_ckpt.graph.values import Op
+from fastai_ckpt.operators.purity import barred
 from fastai_ckpt.runtime.controller import Controller
+from fastai_ckpt.runtime.step import this_thread
 from fastai_ckpt.strategies.memory_aware import BestEffort
 from tests.helpers import (
     Lambda,
@@ -39,6 +43,12 @@ from tests.learners import image_learner
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 STRATEGIES = [Uniform(2), MemoryAware("low"), MemoryAware(ratio=0.7)]
 each_strategy = pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled():
+    """Beside a compiled function the recorder takes no naps."""
+    torch.compiler.reset()
 
 
 def wrapped(strategy):
@@ -118,21 +128,110 @@ def test_the_same_shortcuts_serve_changing_lengths(strategy, recorded):
 @pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
 @pytest.mark.parametrize("how", ["start_evicting", "leave_path"])
 def test_the_shortcuts_can_end_at_any_op(how, strategy, monkeypatch):
-    def intercept(recorder, func, *call):
-        tape = recorder._tape
-        if tape.skipping and tape.cursor.count == len(ended_at):
-            ended_at.append(func.overloadpacket.__name__)
-            tape.cursor.advance()
+    def maybe_end(tape, name):
+        if tape.skipping and next(events[tape.cursor]) == len(ended_at):
+            ended_at.append(name)
             getattr(tape, how)()
+
+    def intercept(recorder, func, *call):
+        maybe_end(recorder._tape, func.overloadpacket.__name__)
+        return intercept_as_usual(recorder, func, *call)
+
+    def pack(saver, tensor):
+        maybe_end(saver._tape, "a nap" if saver._tape.cursor.nap else "a save")
+        return pack_as_usual(saver, tensor)
+
+    ended_at, events = [], defaultdict(itertools.count)
+    intercept_as_usual, pack_as_usual = Recorder.intercept, Saver.pack
+    monkeypatch.setattr(Recorder, "intercept", intercept)
+    monkeypatch.setattr(Saver, "pack", pack)
+    monkeypatch.setattr(Controller, "steady", True)
+    assert_trains_alike(lambda: convnet(depth=2), wrapped(strategy), images, steps=100)
+    assert {"convolution", "relu_", "a save", "a nap"} <= set(ended_at)
+
+
+@pytest.fixture
+def crossings(monkeypatch):
+    """Every operator that the recorder has been asked about."""
+
+    def intercept(recorder, func, *call):
+        seen.append(func)
         return original(recorder, func, *call)
 
-    ended_at, original = [], Recorder.intercept
+    seen, original = [], Recorder.intercept
     monkeypatch.setattr(Recorder, "intercept", intercept)
+    return seen
+
+
+@pytest.mark.parametrize("make", [convnet, frozen_convnet, transformer])
+def test_a_steady_pass_sleeps_through_ops_and_keeps_to_its_path(make, crossings):
+    model = wrapped(BestEffort())(make())
+    batch = torch.randn(8, 64, 16) if make is transformer else torch.randn(8, 3, 16, 16)
+    counts = []
+    for _ in range(8):
+        crossings.clear()
+        loss_of(model(batch)).backward()
+        counts.append(len(crossings))
+    assert counts[-1] < 0.9 * counts[1] and model._checkpointer.scheduler.controller.steady
+
+
+class Doubled(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: 2 * x)
+    backward = staticmethod(lambda ctx, gradient: 2 * gradient)
+
+
+def under(context, function):
+    def run(layer, x, earlier):
+        with context():
+            function(layer, x, earlier)
+        return x
+
+    return run
+
+
+SURPRISES = {
+    "an op": lambda layer, x, earlier: x + 1,
+    "an op that saves": lambda layer, x, earlier: (x * earlier).tanh(),
+    "a view": lambda layer, x, earlier: x.t().t(),
+    "a write": lambda layer, x, earlier: x.add_(1),
+    "a write that saves a copy": lambda layer, x, earlier: x.mul_(earlier),
+    "a write that saves its result": lambda layer, x, earlier: x.sigmoid_(),
+    "a write to a part": lambda layer, x, earlier: [x[:5].zero_(), x][1],
+    "a hidden write": under(torch.no_grad, lambda layer, x, earlier: x.data.mul_(0.5)),
+    "one to an input": under(torch.no_grad, lambda layer, x, earlier: earlier.data.neg_()),
+    "one by out=": under(torch.no_grad, lambda _, x, earlier: torch.cos(x, out=earlier.data)),
+    "one to a list": under(torch.no_grad, lambda _, *xs: torch._foreach_neg_([x.data for x in xs])),
+    "one to a weight": under(torch.no_grad, lambda layer, x, earlier: layer.bias.add_(1)),
+    "one in inference": under(torch.inference_mode, lambda layer, x, earlier: layer.bias.add_(1)),
+    "a custom function": lambda layer, x, earlier: Doubled.apply(x),
+    "a random op": lambda layer, x, earlier: nn.functional.dropout(x),
+    "a backward pass": lambda layer, x, earlier: (
+        torch.autograd.grad(x.sin().sum(), layer.weight, create_graph=True)[0].mean() + x
+    ),
+}
+
+
+@pytest.mark.parametrize("surprise", SURPRISES)
+def test_anything_may_happen_while_the_recorder_sleeps_or_wakes(surprise, monkeypatch):
+    def forward(self, x):
+        x = earlier = x.cos() + 1
+        for layer in (self.first, self.second):
+            x = layer(x)
+            if next(state["places"]) == state["step"] - 3:
+                if running := this_thread.running:
+                    naps.add((bool(running.tape.cursor.nap), bool(running.tape.cursor.woken_at)))
+                x = SURPRISES[surprise](layer, x, earlier)
+        return (x * earlier).sin()
+
+    def step(model):
+        state.update(step=next(steps), places=itertools.count())
+        return rows(model)
+
+    state, naps, steps = {}, set(), itertools.cycle(range(11))
+    monkeypatch.setitem(barred, "addmm", "the recorder is to sleep through it")
     monkeypatch.setattr(Controller, "steady", True)
-    assert_trains_alike(
-        lambda: convnet(depth=3), wrapped(strategy), images, steps=90 if how == "leave_path" else 45
-    )
-    assert {"convolution", "relu_", "add", "addmm"} <= set(ended_at)
+    assert_trains_alike(lambda: blocks_of(forward), wrapped(Uniform(2)), step, steps=11)
+    assert {(True, False), (True, True)} <= naps
 
 
 def test_where_the_dispatch_key_is_taken_a_mode_does_the_same():

@@ -41,7 +41,7 @@ from ..operators.repeating import RandomState, with_generator, with_zeroed_memor
 from .checksums import checksum, differ
 from .recipes import BY_PRODUCT, RecipeWriter, Results, backend_of_call
 from .replay import rebuild
-from .tape import UNNEEDED, Scratch, Tape
+from .tape import UNNEEDED, Scratch, Tape, stay_awake
 from .trials import try_again
 from .values import RECOMPUTED, Op, Value, View
 from .writes import UnseenWrites
@@ -246,7 +246,7 @@ class _Calls:
     def run(self, name: str, forward: Callable[..., Any], given: Args) -> Any:
         if self._tape.dormant:
             return forward(*given)
-        (tape := self._tape).stay_awake()
+        stay_awake(tape := self._tape)
         with no_torch_function():
             call = _Call(tape, name, forward, given)
         outputs = call.run(tape, given)

@@ -7,8 +7,8 @@ __all__ = ["Boundary", "Cursor", "Nap", "Path", "Shortcuts"]
 
 # %% ../../nbs/source/07_graph/07_path.ipynb #db5da7ad
 import bisect
-import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -66,7 +66,7 @@ class Cursor:
         self.naps: dict[int, Nap] = {}  # that lie ahead, by their start
         self.nap: Nap | None = None  # that it is in, or is waking from
         self.woken_at: int | None = None  # the number of autograd's next node when that ended
-        self.awake_from = math.inf  # a pass like this one can have no nap from this op on
+        self.awake_from = sys.maxsize  # a pass like this one can have no nap from this op on
         self.block_start = 0  # the first op after the last boundary
         self.ops: list[Op] = []  # those that were recorded
         self.trail: list[object] = []  # each operator, and each value that was read or saved
@@ -116,7 +116,7 @@ class Cursor:
 
     def wake(self) -> None:
         """End its nap, if it is in one."""
-        if self.nap and doze(False):
+        if self.nap and (doze(False) or self.woken_at is None):
             self.count, self.woken_at = self.nap.end, next_sequence_nr()
 
     def detour(self) -> None:
@@ -148,12 +148,12 @@ _TURNS = 32  # steps, within which every dropped value is checked
 
 
 # %% ../../nbs/source/07_graph/07_path.ipynb #c628abcc
-def _naps_between(wanted: Iterable[int], nodes: list[int], saves: list[int]) -> dict[int, Nap]:
-    """By their start, the naps that miss no `wanted` op. Each op and save has a number of a node."""
+def _naps_between(wanted: list[int], nodes: list[int], saves: list[int]) -> dict[int, Nap]:
+    """The naps that miss no `wanted` op, given autograd's next node at each op and each save."""
     naps, start, kernels = {}, 0, set(nodes)
     # Only a save by an op that has a kernel, and makes no node before that, is a sure alarm.
     alarms = [at for at, node in enumerate(saves) if node in kernels]
-    for index in sorted(wanted):
+    for index in wanted:
         if earlier := bisect.bisect_left(alarms, nodes[index], key=saves.__getitem__):
             alarm = alarms[earlier - 1]
             if not start or saves[alarm] > nodes[start - 1]:
@@ -203,8 +203,8 @@ class Shortcuts:
         ] + [None]
         self._chain_ends = {v.index for v in saved if is_dropped(v) and v not in leading_on}
         frozen = {save.position for save in saves if save.blank}  # convolutions, to be released
-        rest = [op.index for op in ops if op.index + 1 >= min(cursor.awake_from, len(ops))]
-        wanted = self.recorded.union(frozen, rest).intersection(range(len(ops)))
+        last = min(cursor.awake_from, len(ops)) - 1
+        wanted = [at for at in range(last + 1) if at in self.recorded or at in frozen or at == last]
         self.naps = _naps_between(wanted, [op.node for op in ops], cursor.saves)
 
     def identify(self, value: Value, op: Op, position: int) -> None:

@@ -29,7 +29,6 @@ from fastai_ckpt.graph.recipes import (
 
 from ..backends.instruments import Meter, counting
 from ..backends.registry import is_plain
-from ..chunking.deferred import Deferred
 from ..compat.dispatch import no_torch_function
 from ..compat.interceptor import Interceptor
 from ..compat.observer import mode_depth
@@ -161,6 +160,23 @@ class _Writer:
         return result
 
 
+# %% ../../nbs/source/07_graph/15_recorder.ipynb #130efa64
+def _allow_naps(tape: Tape) -> None:
+    """Let the recorder sleep between the ops that it has to see, if the pass is steady."""
+    if tape.skipping and tape.shortcuts and (cursor := tape.cursor).presumed:
+        cursor.naps = dict(tape.shortcuts.naps)
+        if 0 in cursor.naps:
+            cursor.rest()
+
+
+# %% ../../nbs/source/07_graph/15_recorder.ipynb #12433fd3
+def _skips(tape: Tape, operator: Operator) -> bool:
+    """Whether `operator` comes next, and need only be counted."""
+    if not (tape.skipping and tape.shortcuts) or tape.scratch is not None or tape.cursor.muted:
+        return False
+    return tape.shortcuts.skipped[tape.cursor.count] is operator
+
+
 # %% ../../nbs/source/07_graph/15_recorder.ipynb #6c0c5b20
 class Recorder(Interceptor):
     """Writes this thread's operators to `tape`. `keep_all` is a reason to replay none of them."""
@@ -194,7 +210,7 @@ class Recorder(Interceptor):
         if not self._keep_all:
             self._functions.start()
         if self.can_doze() and not (self._meters or self._writer.unseen.known.delays):
-            self._tape.allow_naps()
+            _allow_naps(self._tape)
 
     def stop(self) -> None:
         self._functions.stop()
@@ -202,13 +218,10 @@ class Recorder(Interceptor):
             pop_saved_hooks()
         super().stop()
         self._meters.hand_back()
-        tape, began_at = self._tape, self._deferrer.began_at
-        tape.backward.meanwhile = None
+        self._tape.backward.meanwhile = None
         self._saver.recent.clear()
-        for op in tape.cursor.ops[began_at:][:1] if began_at is not None else ():
-            op.watched = True
         with no_torch_function():
-            self._deferrer.sources.finish()
+            self._deferrer.finish()
             self._writer.unseen.finish()
 
     def before_swap(self, tensor: Tensor, data: Tensor) -> None:
@@ -229,14 +242,10 @@ class Recorder(Interceptor):
     def _answer(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         operator, tape, deferrer = describe(func), self._tape, self._deferrer
         if tape.dormant:
-            result = operator.func(*args, **kwargs)
-            return self._meters.note(operator, args, result) if self._meters else result
-        if deferrer.began_at is not None:
-            if any(isinstance(each, Deferred) for each in tensors_in((*args, *kwargs.values()))):
-                return deferrer.run(func, args, kwargs)
-        elif tape.skips(operator):
+            return self._meters.note(operator, args, operator.func(*args, **kwargs))
+        if deferrer.began_at is None and _skips(tape, operator):
             return self._skip(operator, args, kwargs)
-        if deferrer.begins(operator, args):
+        if deferrer.takes(operator, args, kwargs):
             return deferrer.run(func, args, kwargs)
         return self.observe(operator, args, kwargs)
 

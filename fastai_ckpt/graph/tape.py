@@ -16,6 +16,7 @@ __all__ = [
     "Storages",
     "Tape",
     "UndoLog",
+    "stay_awake",
 ]
 
 # %% ../../nbs/source/07_graph/08_tape.ipynb #da065fb7
@@ -348,12 +349,6 @@ class Tape:
         self.modes = 0  # dispatch modes that were active before it began, as they will be later
         self.first_node, self.segment = next_sequence_nr(), 0
 
-    def skips(self, operator: Operator) -> bool:
-        """Whether `operator` comes next, and need only be counted."""
-        if not (self.skipping and self.shortcuts) or self.scratch is not None or self.cursor.muted:
-            return False
-        return self.shortcuts.skipped[self.cursor.count] is operator
-
     def expects(self, operator: Operator) -> bool:
         """Whether `operator` comes next on its path."""
         operators, index = self.path.operators if self.path else (), self.cursor.count
@@ -373,7 +368,7 @@ class Tape:
             reservation.position = cursor.count
             make_room(reservation, reservation.scaled(needs_of(reservation, cursor.block).forward))
         if not self.skipping and in_backward():  # whose threads number their own nodes
-            self.stay_awake()
+            cursor.awake_from = 0
         cursor.trail.append(operator)
         freed, place = len(self.storages.freed), cursor.count - cursor.block_start
         return Op(operator, cursor.count, cursor.block, freed, place, next_sequence_nr())
@@ -412,21 +407,6 @@ class Tape:
             for value in self.storages.values:
                 reservation.count_new(value)
 
-    def allow_naps(self) -> None:
-        """Let the recorder sleep between the ops that it has to see, if the pass is steady."""
-        if self.skipping and self.shortcuts and (cursor := self.cursor).presumed:
-            cursor.naps = dict(self.shortcuts.naps)
-            if 0 in cursor.naps:
-                cursor.rest()
-
-    def stay_awake(self) -> None:
-        """The recorder has to see every op from here on, in this pass and in those like it."""
-        cursor = self.cursor
-        cursor.awake_from = min(cursor.awake_from, cursor.count)
-        cursor.naps.clear()
-        if cursor.nap:
-            self.leave_path()
-
     def leave_path(self) -> None:
         """The forward pass is not the planned one."""
         self.path, self.reservation.trusted = None, False
@@ -439,3 +419,13 @@ class Tape:
         self.storages.clear()
         self.saves, self.undo_log, self.backward = SaveLog(), None, Backward()
         self.reservation = self.backward.reservation
+
+
+# %% ../../nbs/source/07_graph/08_tape.ipynb #7cc7270e
+def stay_awake(tape: Tape) -> None:
+    """Take no nap from here on, in this pass or in those like it."""
+    cursor = tape.cursor
+    cursor.awake_from = min(cursor.awake_from, cursor.count)
+    cursor.naps.clear()
+    if cursor.nap:
+        tape.leave_path()

@@ -94,19 +94,9 @@ def after_write(tape: Tape, old: Value, tensor: Tensor) -> Value:
     return new
 
 
-# %% ../../nbs/source/07_graph/09_writes.ipynb #5c47f85c
-Site = tuple[str, int, Operator]  # of an op: its block, its place in that, and its operator
-
-
-# %% ../../nbs/source/07_graph/09_writes.ipynb #438e91a6
-def _site(value: Value) -> Site:
-    assert value.recipe is not None
-    return value.recipe.block, value.recipe.place, value.recipe.operator
-
-
 # %% ../../nbs/source/07_graph/09_writes.ipynb #688659bb
 def run_write(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Run a call that writes, for a recorder that dozes. Its saves may yet wake that."""
+    """Run a call that gets no recipe and no number, and follow whatever it writes."""
     if operator.reshapes and is_plain(args[0]):
         tape.backward.weights.rescue(args[0].untyped_storage())
     tensors = filter(is_plain, operator.written(args, kwargs))
@@ -120,6 +110,16 @@ def run_write(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> Any
             if new in tape.saves.of:
                 tape.storages.keep(new, tensor)
     return result
+
+
+# %% ../../nbs/source/07_graph/09_writes.ipynb #5c47f85c
+Site = tuple[str, int, Operator]  # of an op: its block, its place in that, and its operator
+
+
+# %% ../../nbs/source/07_graph/09_writes.ipynb #438e91a6
+def _site(value: Value) -> Site:
+    assert value.recipe is not None
+    return value.recipe.block, value.recipe.place, value.recipe.operator
 
 
 # %% ../../nbs/source/07_graph/09_writes.ipynb #ec5b3b46
