@@ -113,22 +113,25 @@ def test_cuts_at_narrow_places_keep_only_what_is_narrow(stretches, length, numbe
         )
 
 
-def quick_and_thorough(number, share):
-    rng, length = random.Random(number), 5 * 12
-    sizes, times = ([rng.randint(low, 9) for _ in range(5)] for low in (3, 1))
-    sizes[-1] = 2  # what passes from block to block
-    costs = CostModel(
+def deep(blocks, sizes, times):
+    """A chain of like blocks. The last of `sizes` is what passes from one to the next."""
+    count, length = blocks * len(sizes), len(sizes)
+    sizes, times, ends = blocks * sizes, blocks * times, range(2 * count, count, -1)
+    return CostModel(
+        [Activation(sizes[n], n, n + 1, [end], end) for n, end in enumerate(ends)],
         [
-            Activation(1000 * sizes[n % 5], n, n + 1, [2 * length - n], 2 * length - n)
-            for n in range(length)
+            Recipe([n], [n - 1] * bool(n), seconds=times[n], block=str(n // length))
+            for n in range(count)
         ],
-        [
-            Recipe([n], [n - 1] * bool(n), seconds=times[n % 5], block=str(n // 5))
-            for n in range(length)
-        ],
-        [TimeStep(node_end=n) for n in range(2 * length + 1)],
-        forward_end=length,
+        [TimeStep(node_end=n) for n in range(2 * count + 1)],
+        forward_end=count,
     )
+
+
+def quick_and_thorough(number, share):
+    rng = random.Random(number)
+    sizes, times = ([rng.randint(low, 9) for _ in range(5)] for low in (3, 1))
+    costs = deep(12, [1000 * size for size in (*sizes[:-1], 2)], times)
     limit = int(share * costs.plain_profile().max())
     thorough = fastest(costs, limit, Progress())
     with pytest.MonkeyPatch.context() as patch:
@@ -144,20 +147,20 @@ def test_searching_one_of_many_like_blocks_is_nearly_as_good_as_searching_all():
     assert quick <= 1.2 * thorough and quick_work < thorough_work / 3
 
 
-def deep(blocks, length=5):
-    count = blocks * length
-    sizes = [2**18 * (8 if (n + 1) % length else 4) for n in range(count)]
-    return CostModel(
-        [Activation(sizes[n], n, n + 1, [2 * count - n], 2 * count - n) for n in range(count)],
-        [Recipe([n], [n - 1] * bool(n), seconds=1, block=str(n // length)) for n in range(count)],
-        [TimeStep(node_end=n) for n in range(2 * count + 1)],
-        forward_end=count,
-    )
+def beside_a_host(length, loss=0):
+    costs = deep(20, [2**21] * (length - 1) + [2**20], [1] * length).with_loss(loss)
+    return with_offloading(replace(costs, host=Host(2**40, lambda: 1e-10)))
+
+
+def test_the_leanest_plan_of_like_blocks_does_without_checkpoints_at_its_peak(monkeypatch):
+    monkeypatch.setattr(moves, "_MANY", 0)
+    costs = beside_a_host(9, loss=2**23)
+    assert leanest(costs, Progress()).peak <= max(costs.needs()) + 2**20
 
 
 def test_like_blocks_go_below_their_own_checkpoints_once_those_are_on_the_host(monkeypatch):
     monkeypatch.setattr(moves, "_MANY", 0)
-    costs = with_offloading(replace(deep(20), host=Host(2**40, lambda: 1e-10)))
+    costs = beside_a_host(5)
     limit = by_blocks(costs, offloading=True).peak - 2**20
     plan = fastest(costs, limit, Progress(), firm=False)
     assert plan.peak <= limit < by_blocks(costs).peak / 2 and Policy.OFFLOAD in plan.policies

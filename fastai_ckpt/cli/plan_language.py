@@ -24,7 +24,7 @@ from torch import Tensor, nn
 from ..backends.instruments import Ledger
 from ..backends.registry import HOST
 from ..compat.modules import fake_tensors
-from ..compat.observer import Observer
+from ..compat.observer import Substituting
 from ..compat.tensors import layout_of, tensors_in
 from ..graph.values import Blank
 from ..optimizers.offload import IN_FLIGHT, in_bundles
@@ -116,26 +116,25 @@ def _build(config: Any, dtype: torch.dtype, rank: int | None) -> Any:
 
 
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #5b771abf
-class _Counter(Observer):
-    """Counts live bytes after each operator: fixed, by the token, by the square, and of logits."""
+def _levels_of(step: Callable[[], None], vocabulary: int) -> list[list[int]]:
+    """The live bytes after each operator: fixed, by the token, by the square, and of logits."""
 
-    def __init__(self, vocabulary: int) -> None:
-        super().__init__()
-        self._vocabulary, self._ledgers = vocabulary, [Ledger() for _ in range(4)]
-        self.levels: list[list[int]] = []
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
+    def count(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        result = func(*args, **kwargs)
         given = {id(tensor.untyped_storage()) for tensor in tensors_in(args)}
         for tensor in tensors_in(result):
             if id(storage := tensor.untyped_storage()) not in given:
                 power = sum(n % _LENGTH == 0 < n or n == _LENGTH - 1 for n in tensor.shape)
-                is_logits = power and tensor.shape[-1] == self._vocabulary
-                self._ledgers[3 if is_logits else min(power, 2)].add(storage, storage.nbytes())
-        if len(self.levels) > _MOST_OPS:
+                is_logits = power and tensor.shape[-1] == vocabulary
+                ledgers[3 if is_logits else min(power, 2)].add(storage, storage.nbytes())
+        if len(levels) > _MOST_OPS:
             raise RuntimeError("it has too many operators, as a model that goes token by token has")
-        self.levels.append([ledger.bytes for ledger in self._ledgers])
+        levels.append([ledger.bytes for ledger in ledgers])
         return result
+
+    ledgers, levels = [Ledger() for _ in range(4)], list[list[int]]()
+    Substituting(count).around(step)
+    return levels
 
 
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #18c8add9
@@ -151,20 +150,18 @@ def _trace(model: Any, autocast: torch.dtype | None, dropping: bool) -> NDArray[
     def unpack(packed: Any) -> Any:
         return packed.make() if isinstance(packed, Blank) else packed
 
-    counter = _Counter(model.config.get_text_config().vocab_size)
-    tokens = torch.zeros(1, _LENGTH, dtype=torch.long)
-    try:
-        counter.start()
+    def step() -> None:
         with (
             torch.autograd.graph.saved_tensors_hooks(pack, unpack),
             torch.autocast(HOST.device.type, autocast, enabled=bool(autocast)),
         ):
             loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss
         loss.backward()
-    finally:
-        counter.stop()
+
+    tokens = torch.zeros(1, _LENGTH, dtype=torch.long)
+    levels = _levels_of(step, model.config.get_text_config().vocab_size)
     model.zero_grad()
-    return np.divide(counter.levels, [1, _LENGTH, _LENGTH**2, _LENGTH])
+    return np.divide(levels, [1, _LENGTH, _LENGTH**2, _LENGTH])
 
 
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #cea3b340

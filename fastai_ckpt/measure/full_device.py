@@ -52,7 +52,9 @@ def _let_go(error: BaseException) -> None:
     if not isinstance(error, BudgetError):
         frames = traceback.extract_tb(error.__traceback__)
         foreign = [f for f in frames if not re.search(r"\b(torch|fastai_ckpt)[/\\]", f.filename)]
-        error.add_note("".join(["It came from:\n", *traceback.format_list(foreign[-3:])]))
+        error.add_note(
+            "".join(["It came from:\n", *traceback.format_list((foreign or frames)[-3:])])
+        )
     error.__traceback__ = error.__context__ = None
     with torch.enable_grad():  # autograd holds a failed backward pass until it runs another
         torch.ones((), requires_grad=True).backward()

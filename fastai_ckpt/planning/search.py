@@ -317,7 +317,7 @@ def _descend(moves: Moves, step: float) -> list[Policy]:
             moves.assign(best)
             step /= 2
     moves.assign(best)
-    deadline = simulation.work + 5 * moves.effort * (not moves.kinds)
+    deadline = simulation.work + (moves.effort // 2 if moves.kinds else 5 * moves.effort)
     while simulation.work < deadline and 0.98 * simulation.peak >= moves.floor:
         if not _drop_a_checkpoint(moves, deadline):
             break
