@@ -3,7 +3,6 @@
 import gc
 import itertools
 import weakref
-from collections import defaultdict
 
 import pytest
 import torch
@@ -19,7 +18,6 @@ from fastai_ckpt import (
 from fastai_ckpt.graph.backward import pending
 from fastai_ckpt.graph.path import Cursor
 from fastai_ckpt.graph.recorder import Recorder
-from fastai_ckpt.graph.saver import Saver
 from fastai_ckpt.graph.schedule import Policy
 from fastai_ckpt.graph.values import Op
 from fastai_ckpt.operators.purity import barred
@@ -43,12 +41,6 @@ from tests.learners import image_learner
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 STRATEGIES = [Uniform(2), MemoryAware("low"), MemoryAware(ratio=0.7)]
 each_strategy = pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
-
-
-@pytest.fixture(autouse=True)
-def nothing_compiled():
-    """Beside a compiled function the recorder takes no naps."""
-    torch.compiler.reset()
 
 
 def wrapped(strategy):
@@ -128,51 +120,21 @@ def test_the_same_shortcuts_serve_changing_lengths(strategy, recorded):
 @pytest.mark.parametrize("strategy", STRATEGIES[:2], ids=repr)
 @pytest.mark.parametrize("how", ["start_evicting", "leave_path"])
 def test_the_shortcuts_can_end_at_any_op(how, strategy, monkeypatch):
-    def maybe_end(tape, name):
-        if tape.skipping and next(events[tape.cursor]) == len(ended_at):
-            ended_at.append(name)
+    def intercept(recorder, func, *call):
+        tape = recorder._tape
+        if tape.skipping and tape.cursor.count == len(ended_at):
+            ended_at.append(func.overloadpacket.__name__)
+            tape.cursor.advance()
             getattr(tape, how)()
-
-    def intercept(recorder, func, *call):
-        maybe_end(recorder._tape, func.overloadpacket.__name__)
-        return intercept_as_usual(recorder, func, *call)
-
-    def pack(saver, tensor):
-        maybe_end(saver._tape, "a nap" if saver._tape.cursor.nap else "a save")
-        return pack_as_usual(saver, tensor)
-
-    ended_at, events = [], defaultdict(itertools.count)
-    intercept_as_usual, pack_as_usual = Recorder.intercept, Saver.pack
-    monkeypatch.setattr(Recorder, "intercept", intercept)
-    monkeypatch.setattr(Saver, "pack", pack)
-    monkeypatch.setattr(Controller, "steady", True)
-    assert_trains_alike(lambda: convnet(depth=2), wrapped(strategy), images, steps=100)
-    assert {"convolution", "relu_", "a save", "a nap"} <= set(ended_at)
-
-
-@pytest.fixture
-def crossings(monkeypatch):
-    """Every operator that the recorder has been asked about."""
-
-    def intercept(recorder, func, *call):
-        seen.append(func)
         return original(recorder, func, *call)
 
-    seen, original = [], Recorder.intercept
+    ended_at, original = [], Recorder.intercept
     monkeypatch.setattr(Recorder, "intercept", intercept)
-    return seen
-
-
-@pytest.mark.parametrize("make", [convnet, frozen_convnet, transformer])
-def test_a_steady_pass_sleeps_through_ops_and_keeps_to_its_path(make, crossings):
-    model = wrapped(BestEffort())(make())
-    batch = torch.randn(8, 64, 16) if make is transformer else torch.randn(8, 3, 16, 16)
-    counts = []
-    for _ in range(8):
-        crossings.clear()
-        loss_of(model(batch)).backward()
-        counts.append(len(crossings))
-    assert counts[-1] < 0.9 * counts[1] and model._checkpointer.scheduler.controller.steady
+    monkeypatch.setattr(Controller, "steady", True)
+    assert_trains_alike(
+        lambda: convnet(depth=3), wrapped(strategy), images, steps=90 if how == "leave_path" else 45
+    )
+    assert {"convolution", "relu_", "add", "addmm"} <= set(ended_at)
 
 
 class Doubled(torch.autograd.Function):
@@ -203,6 +165,9 @@ SURPRISES = {
     "one to a list": under(torch.no_grad, lambda _, *xs: torch._foreach_neg_([x.data for x in xs])),
     "one to a weight": under(torch.no_grad, lambda layer, x, earlier: layer.bias.add_(1)),
     "one in inference": under(torch.inference_mode, lambda layer, x, earlier: layer.bias.add_(1)),
+    "one to a list that is saved": lambda layer, x, earlier: torch._foreach_tanh_([x])[0],
+    "one under vmap": lambda layer, x, earlier: torch.vmap(lambda row: row.sin().mul_(2))(x),
+    "a kernel that calls another": lambda layer, x, earlier: 2**x,
     "a custom function": lambda layer, x, earlier: Doubled.apply(x),
     "a random op": lambda layer, x, earlier: nn.functional.dropout(x),
     "a backward pass": lambda layer, x, earlier: (
@@ -212,14 +177,14 @@ SURPRISES = {
 
 
 @pytest.mark.parametrize("surprise", SURPRISES)
-def test_anything_may_happen_while_the_recorder_sleeps_or_wakes(surprise, monkeypatch):
+def test_anything_may_happen_among_the_ops_that_are_only_counted(surprise, monkeypatch):
     def forward(self, x):
         x = earlier = x.cos() + 1
         for layer in (self.first, self.second):
             x = layer(x)
             if next(state["places"]) == state["step"] - 3:
                 if running := this_thread.running:
-                    naps.add((bool(running.tape.cursor.nap), bool(running.tape.cursor.woken_at)))
+                    skipping.append(running.tape.skipping)
                 x = SURPRISES[surprise](layer, x, earlier)
         return (x * earlier).sin()
 
@@ -227,11 +192,11 @@ def test_anything_may_happen_while_the_recorder_sleeps_or_wakes(surprise, monkey
         state.update(step=next(steps), places=itertools.count())
         return rows(model)
 
-    state, naps, steps = {}, set(), itertools.cycle(range(11))
-    monkeypatch.setitem(barred, "addmm", "the recorder is to sleep through it")
+    state, skipping, steps = {}, [], itertools.cycle(range(11))
+    monkeypatch.setitem(barred, "addmm", "it is only to be counted")
     monkeypatch.setattr(Controller, "steady", True)
     assert_trains_alike(lambda: blocks_of(forward), wrapped(Uniform(2)), step, steps=11)
-    assert {(True, False), (True, True)} <= naps
+    assert sum(skipping) > len(skipping) / 2  # a pass that plans again sees every op
 
 
 def test_where_the_dispatch_key_is_taken_a_mode_does_the_same():

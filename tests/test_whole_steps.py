@@ -235,6 +235,32 @@ def test_transforms_train_exactly_and_warn(transform, inside):
     assert_nothing_left_on()
 
 
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f, x: sum(torch.func.jvp(f, (x,), (x,))),
+        lambda f, x: torch.vmap(torch.func.grad(lambda row: f(row).sum()))(x),
+        lambda f, x: torch.vmap(torch.func.jacfwd(f))(x).sum(1),
+        lambda f, x: torch.vmap(torch.func.hessian(lambda row: f(row).sum()))(x).sum(1),
+    ],
+    ids=["jvp", "per_sample", "jacfwd", "hessian"],
+)
+@pytest.mark.parametrize("strategy", [Uniform(2), MemoryAware("low")], ids=repr)
+def test_a_transform_may_begin_once_activations_have_been_dropped(transform, strategy):
+    def forward(m, x):
+        held = m.first(x).tanh()
+        return m.last(held + transform(lambda y: y.sin().mul_(2), m.middle(held)))
+
+    with pytest.warns(CheckpointWarning, match="Nothing is saved"):
+        assert_trains_alike(
+            lambda: Lambda(forward, first=mlp(), middle=mlp(), last=mlp()),
+            lambda m: CheckpointModule(m, strategy=strategy),
+            lambda m: loss_of(m(torch.randn(4, 16))),
+            replays=False,
+        )
+    assert_nothing_left_on()
+
+
 def test_experts_that_share_a_batch_differently_in_each_step_are_planned_once():
     def routed(m, x):
         parts = x.tensor_split([int(torch.randint(100, 412, ()))])

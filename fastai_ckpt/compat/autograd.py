@@ -204,8 +204,10 @@ def in_transform() -> bool:
 # %% ../../nbs/source/03_compat/03_autograd.ipynb #d1d3875f
 def _announced(start: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     if len(args) < 2 and not kwargs:  # the compiler switches the hooks off with a second argument
-        for listener in before_transform.stack[::-1]:
-            listener()
+        # `jvp`, or a `vmap` around it, has begun a level, in which `alias` would crash.
+        with look_up("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")():
+            for listener in before_transform.stack[::-1]:
+                listener()
     return start(*args, **kwargs)
 
 

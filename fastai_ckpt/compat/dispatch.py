@@ -5,7 +5,6 @@
 # %% auto #0
 __all__ = [
     "COMPOSITE",
-    "DOZING_KEY",
     "RECORDING_KEY",
     "WRITING_KEY",
     "Flags",
@@ -65,11 +64,10 @@ _ABOVE_MODES = """
     AutocastCPU AutocastCUDA AutocastMPS AutocastXPU AutocastHPU AutocastPrivateUse1"""
 RECORDING_KEY = "Fake"  # it lies next to the key of dispatch modes, and is free up to 2.14
 WRITING_KEY = "DeferredInit"  # it lies above autograd, and PyTorch itself never uses it
-DOZING_KEY = "TESTING_ONLY_GenericWrapper"  # likewise
 _VMAP = "VmapMode FuncTorchDynamicLayerFrontMode"  # the old kind, and that of `torch.func`
 _BELOW_VMAP = "FuncTorchVmapMode FuncTorchDynamicLayerBackMode"
-_OBSERVERS = f"Python PythonTLSSnapshot {RECORDING_KEY} {WRITING_KEY} {DOZING_KEY}"
-_ABOVE_RECORDER = f"{_ABOVE_MODES} {_VMAP} {_BELOW_VMAP} {WRITING_KEY} {DOZING_KEY}"
+_OBSERVERS = f"Python PythonTLSSnapshot {RECORDING_KEY} {WRITING_KEY}"
+_ABOVE_RECORDER = f"{_ABOVE_MODES} {_VMAP} {_BELOW_VMAP} {WRITING_KEY}"
 
 
 # %% ../../nbs/source/03_compat/01_dispatch.ipynb #9d9cca02

@@ -9,7 +9,6 @@ __all__ = [
     "Listener",
     "SpareKey",
     "WriteWatch",
-    "doze",
     "intercepted",
     "is_view",
     "not_intercepted",
@@ -28,7 +27,6 @@ from torch import Tensor
 
 from fastai_ckpt.compat.dispatch import (
     COMPOSITE,
-    DOZING_KEY,
     RECORDING_KEY,
     WRITING_KEY,
     is_composite,
@@ -42,7 +40,7 @@ from fastai_ckpt.compat.dispatch import (
 )
 
 from .autograd import announce_transforms, is_builtin, running_node
-from .observer import Observer, has_compiled, hide_from_compiler
+from .observer import Observer, hide_from_compiler
 from .private import check_torch, look_up, private
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #8303e48a
@@ -65,10 +63,15 @@ class SpareKey:
     """
 
     def __init__(self, name: str, kernel_for: Callable[[str, Any], Any]) -> None:
-        self._name, self._kernel_for, self.key = name, kernel_for, key_named(name)
+        self._name, self._kernel_for = name, kernel_for
         self._asked: set[str] = set()
         self._defined = -1  # how many operators Python had defined by then
         self._libraries: dict[str, torch.library.Library] = {}  # the kernels last as long as these
+
+    @functools.cached_property
+    def key(self) -> Any:
+        """PyTorch's object for it."""
+        return key_named(self._name)
 
     def claim(self, refresh: bool = False) -> bool:
         """Register the kernels, unless someone else has the key. `refresh` finds C++'s new ones."""
@@ -136,7 +139,6 @@ _is_stashed, _SLOT = private("_C._is_key_in_tls"), "fastai_ckpt"
 _is_compiling = torch.compiler.is_compiling
 _push = private("_C._push_on_torch_dispatch_stack")
 UNMARKED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "record_stream"}
-_BOTH = f"{RECORDING_KEY} {DOZING_KEY}"
 _SWAP = "_has_compatible_shallow_copy_type"  # the only operator that `tensor.data = ...` calls
 
 
@@ -176,56 +178,23 @@ def _decomposed(func: Any, /, *args: Any, **kwargs: Any) -> Any:
     return func._op_dk(key_named(COMPOSITE), *args, **kwargs)
 
 
+# %% ../../nbs/source/03_compat/06_interceptor.ipynb #8e1e2f90
+def _kernel_by_name(name: str, /, *args: Any, **kwargs: Any) -> Any:
+    """Another library may define its operator again, so that is looked up for each call."""
+    return _kernel(operator_named(name), *args, **kwargs)
+
+
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #dc81b695
-def _bound(kernel: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """`kernel`, for one operator. Another library's may be defined again, so it is found anew."""
-    if name.startswith("aten::"):
-        return functools.partial(kernel, operator_named(name))
-
-    def by_name(*args: Any, **kwargs: Any) -> Any:
-        return kernel(operator_named(name), *args, **kwargs)
-
-    hide_from_compiler(by_name.__code__)
-    return by_name
-
-
-# %% ../../nbs/source/03_compat/06_interceptor.ipynb #58b2bb11
 def _kernel_for(name: str, schema: Any) -> Any:
     if is_view(schema) or is_composite(name) or name.startswith(("prim::", "profiler::")):
         return None
-    return _bound(_kernel, name)
+    if name.startswith("aten::"):
+        return functools.partial(_kernel, operator_named(name))
+    return functools.partial(_kernel_by_name, name)
 
 
+# %% ../../nbs/source/03_compat/06_interceptor.ipynb #464a8dff
 _key = SpareKey(RECORDING_KEY, _kernel_for)
-
-
-# %% ../../nbs/source/03_compat/06_interceptor.ipynb #ceacb012
-def _overheard(func: Any, /, *args: Any, **kwargs: Any) -> Any:
-    with _Exclude(key_set(_BOTH)), no_torch_function():
-        if _is_excluded(key_named("ADInplaceOrView")):  # a kernel is filling its own result
-            return func._op(*args, **kwargs)
-        return _active[_stashed(_SLOT)].overhear(func, args, kwargs)
-
-
-# %% ../../nbs/source/03_compat/06_interceptor.ipynb #fc7c1d16
-def _kernel_for_write(name: str, schema: Any) -> Any:
-    undeclared = name.startswith("c10d::") or "batch_norm" in name
-    writes = (schema.is_mutable or undeclared) and _kernel_for(name, schema)
-    return _bound(_overheard, name) if writes else None
-
-
-_writes = SpareKey(DOZING_KEY, _kernel_for_write)
-
-
-# %% ../../nbs/source/03_compat/06_interceptor.ipynb #f7af8a36
-def doze(dozing: bool) -> bool:
-    """Have this thread's interceptor hear only of writes, or of all. Return whether that is new."""
-    old, new = (_key.key, _writes.key) if dozing else (_writes.key, _key.key)
-    if not _is_included(old):
-        return False
-    _set_included(new, True)
-    _set_included(old, False)
-    return True
 
 
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #7d49cd8f
@@ -254,12 +223,6 @@ _swaps = SpareKey(
 )
 
 
-# %% ../../nbs/source/03_compat/06_interceptor.ipynb #4532e209
-def _exclude_keys(excluded: bool) -> None:
-    _key.exclude(excluded)
-    _writes.exclude(excluded)
-
-
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #861b55ad
 class Interceptor(Observer):
     """Between `start` and `stop`, the operators of this thread go to `intercept`."""
@@ -271,32 +234,24 @@ class Interceptor(Observer):
         """Answer a call. What this calls is not intercepted."""
         raise NotImplementedError
 
-    def overhear(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Answer a call that writes, while it dozes. This one has yet to meet autograd."""
-        raise NotImplementedError
-
-    def can_doze(self) -> bool:
-        """Whether it has both keys, and no compiled function would notice that they change."""
-        return _key.on and _writes.claim(self.looks_for_operators) and not has_compiled()
-
     def before_swap(self, tensor: Tensor, data: Tensor) -> None:
         """Hear of `tensor.data = data`."""
 
     def start(self) -> None:
         check_torch()
         hide_from_compiler(_kernel.__code__)
-        hide_from_compiler(_overheard.__code__)
+        hide_from_compiler(_kernel_by_name.__code__)
         announce_transforms()
         _hear_of_swaps()
         _stash(_SLOT, next(n for n in range(1, 257) if _active.setdefault(n, self) is self))
-        by_key = not self.by_mode and _key.claim(self.looks_for_operators) and _swaps.claim()
-        _key.on = _swaps.on = by_key
-        if not by_key:
+        _key.on = not self.by_mode and _key.claim(refresh=self.looks_for_operators)
+        _swaps.on = _key.on and _swaps.claim()
+        if not _key.on:
             super().start()
 
     def stop(self) -> None:
         if running() is self:
-            _key.on = _swaps.on = _writes.on = False
+            _key.on = _swaps.on = False
             super().stop()
             _stash(_SLOT, 0)
         for number in [n for n, each in list(_active.items()) if each is self]:
@@ -304,15 +259,15 @@ class Interceptor(Observer):
 
     def resume(self) -> None:
         """Intercept what its own handler calls, until `suspend`."""
-        _exclude_keys(False) if _swaps.on else _push(self)
+        _key.exclude(False) if _key.on else _push(self)
 
     def suspend(self) -> None:
         """Go back to its handler. It is safe to call this without `resume`."""
-        _exclude_keys(True) if _swaps.on else super().stop()
+        _key.exclude(True) if _key.on else super().stop()
 
     def is_live(self) -> bool:
         """Whether it would intercept an operator here, which it doesn't inside its handler."""
-        return _key.is_live() or _writes.is_live() or self.is_innermost()
+        return _key.is_live() or self.is_innermost()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_torch_function():
@@ -346,7 +301,7 @@ def not_intercepted() -> Iterator[None]:
 # %% ../../nbs/source/03_compat/06_interceptor.ipynb #5984b86b
 def intercepted(func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Hand over a call that the dispatcher hasn't. `NotImplemented` means that nobody wants it."""
-    if (interceptor := running()) is None or not interceptor.is_live() or _writes.on:
+    if (interceptor := running()) is None or not interceptor.is_live():
         return NotImplemented
     with not_intercepted(), no_torch_function():
         return interceptor.intercept(func, args, kwargs)

@@ -6,7 +6,6 @@
 __all__ = [
     "Observer",
     "Substituting",
-    "has_compiled",
     "hide_from_compiler",
     "in_foreign_mode",
     "inside_compiler",
@@ -15,7 +14,6 @@ __all__ = [
 
 # %% ../../nbs/source/03_compat/05_observer.ipynb #490c5dc6
 import functools
-import sys
 import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -147,13 +145,6 @@ _compile_context = private("_guards.CompileContext.try_get")
 def inside_compiler() -> bool:
     """Whether `torch.compile` is at work. Older PyTorch's `is_compiling` leaves out its backend."""
     return _compile_context() is not None
-
-
-# %% ../../nbs/source/03_compat/05_observer.ipynb #e82c12d4
-def has_compiled() -> bool:
-    """Whether `torch.compile` has compiled anything in this process."""
-    frames = sys.modules.get("torch._dynamo.convert_frame")
-    return bool(frames and frames.input_codes.seen)
 
 
 # %% ../../nbs/source/03_compat/05_observer.ipynb #0b6a4b09

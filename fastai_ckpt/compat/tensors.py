@@ -16,7 +16,6 @@ __all__ = [
     "is_dense",
     "is_freed",
     "is_shared",
-    "is_stored",
     "is_weight",
     "layout_of",
     "make_wrapper",
@@ -38,7 +37,7 @@ import dataclasses
 import functools
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -53,7 +52,7 @@ tree_flatten = private("utils._pytree.tree_flatten")
 tree_unflatten = private("utils._pytree.tree_unflatten")
 _leaves = private("utils._pytree.tree_iter")  # `tree_flatten` holds its leaves in a cycle
 _use_count, _is_zero = private("_C._storage_Use_Count"), private("Tensor._is_zerotensor")
-is_stored: Callable[[Tensor], bool] = private("_C._has_storage")
+_has_storage = private("_C._has_storage")
 _refuse_pointer = private("_C._set_storage_data_ptr_access_error_msg")
 no_subclass_function = private("_C.DisableTorchFunctionSubclass")  # modes still see each call
 _NO_POINTER = (
@@ -81,7 +80,7 @@ def is_dense(tensor: Tensor) -> bool:
 # %% ../../nbs/source/03_compat/02_tensors.ipynb #f01000ec
 def has_storage(tensor: Tensor) -> bool:
     """Whether `tensor` is dense and has an address, which a batch of gradients has not."""
-    return is_dense(tensor) and is_stored(tensor)
+    return is_dense(tensor) and _has_storage(tensor)
 
 
 # %% ../../nbs/source/03_compat/02_tensors.ipynb #0ff8f1b7

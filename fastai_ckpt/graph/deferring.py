@@ -36,7 +36,7 @@ from ..compat.autograd import active_pack_hook, outside_custom_function
 from ..compat.tensors import base_of, copy_of, is_weight, tensors_in, tensors_sharing
 from ..operators.facts import Args, Kwargs, Operator, aten, describe
 from .backward import Backward
-from .tape import Tape, stay_awake
+from .tape import Tape
 
 # %% ../../nbs/source/07_graph/11_deferring.ipynb #8366d098
 # The operators that may start a formula, by how far they are on the way from a head to its loss.
@@ -228,17 +228,6 @@ class Deferrer:
         """Whether a copy of `tensor` would be deferred."""
         return self.begins(describe(aten.clone.default), (tensor,))
 
-    def takes(self, operator: Operator, args: Args, kwargs: Kwargs) -> bool:
-        """Whether this call reads a deferred tensor, or makes one."""
-        given = tensors_in((*args, *kwargs.values())) if self.began_at is not None else ()
-        return any(isinstance(each, Deferred) for each in given) or self.begins(operator, args)
-
-    def finish(self) -> None:
-        """The forward pass is over."""
-        for op in self._tape.cursor.ops[self.began_at :][:1] if self.began_at is not None else ():
-            op.watched = True
-        self.sources.finish()
-
     def begins(self, operator: Operator, args: Args) -> bool:
         """Whether this call, on ordinary tensors, is the first of a formula."""
         if (name := operator.name) not in _STAGES:
@@ -272,7 +261,6 @@ class Deferrer:
         operator, observe = describe(func), self._recorder.observe
         if self.began_at is None:
             self.began_at = self._tape.cursor.count
-            stay_awake(self._tape)
         plain = [t for t in tensors_in(args) if not isinstance(t, Deferred)]
         memories = [t.memory for t in tensors_in(args) if isinstance(t, Deferred)]
         formulas = [memory.formula for memory in memories if memory.formula]

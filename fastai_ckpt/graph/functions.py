@@ -41,7 +41,7 @@ from ..operators.repeating import RandomState, with_generator, with_zeroed_memor
 from .checksums import checksum, differ
 from .recipes import BY_PRODUCT, RecipeWriter, Results, backend_of_call
 from .replay import rebuild
-from .tape import UNNEEDED, Scratch, Tape, stay_awake
+from .tape import UNNEEDED, Scratch, Tape
 from .trials import try_again
 from .values import RECOMPUTED, Op, Value, View
 from .writes import UnseenWrites
@@ -246,9 +246,8 @@ class _Calls:
     def run(self, name: str, forward: Callable[..., Any], given: Args) -> Any:
         if self._tape.dormant:
             return forward(*given)
-        stay_awake(tape := self._tape)
         with no_torch_function():
-            call = _Call(tape, name, forward, given)
+            call = _Call(tape := self._tape, name, forward, given)
         outputs = call.run(tape, given)
         if tape.backward.meanwhile is None:  # the pass has stood down
             return outputs

@@ -22,6 +22,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from fastai_ckpt.compat.tensors import (
     alias,
@@ -254,6 +255,8 @@ class Results:
 
     def add_written(self, op: Op, args: Args, written: Written, obstacle: str) -> None:
         """`op` has changed these tensors."""
+        if op.operator.name.startswith("_foreach_"):  # which can't do so below autograd
+            increment_version([tensor for tensor, _ in written])
         for tensor, old in written:
             if old is not None and old not in self._tape.storages.overwritten:  # two may share it
                 self._overwrite(op, args, tensor, old, obstacle)

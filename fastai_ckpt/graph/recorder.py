@@ -13,7 +13,6 @@ from torch import Tensor
 
 from fastai_ckpt.compat.autograd import (
     active_pack_hook,
-    next_sequence_nr,
     outside_custom_function,
     pop_saved_hooks,
     push_saved_hooks,
@@ -29,6 +28,7 @@ from fastai_ckpt.graph.recipes import (
 
 from ..backends.instruments import Meter, counting
 from ..backends.registry import is_plain
+from ..chunking.deferred import Deferred
 from ..compat.dispatch import no_torch_function
 from ..compat.interceptor import Interceptor
 from ..compat.observer import mode_depth
@@ -43,7 +43,7 @@ from .saver import InnerBackward, Saver
 from .tape import UNNEEDED, Tape
 from .trials import DISTURBED, Checks, drew_alone, make_way_after
 from .values import Op
-from .writes import KnownWrites, UnseenWrites, before_write, run_write
+from .writes import KnownWrites, UnseenWrites, before_write
 
 
 # %% ../../nbs/source/07_graph/15_recorder.ipynb #43a08060
@@ -127,11 +127,11 @@ class _Writer:
     """Runs ops, and puts them on `tape`."""
 
     def __init__(
-        self, tape: Tape, keep_all: str, checks: Checks, deferrer: Deferrer, unseen: UnseenWrites
+        self, tape: Tape, keep_all: str, checks: Checks, deferrer: Deferrer, known: KnownWrites
     ) -> None:
         self._tape, self._keep_all, self._checks = tape, keep_all, checks
         self._sources = deferrer.sources
-        self.recipes, self.unseen = RecipeWriter(tape), unseen
+        self.recipes, self.unseen = RecipeWriter(tape), UnseenWrites(tape, known)
         self.results = Results(tape, self.unseen)
 
     def record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
@@ -160,23 +160,6 @@ class _Writer:
         return result
 
 
-# %% ../../nbs/source/07_graph/15_recorder.ipynb #130efa64
-def _allow_naps(tape: Tape) -> None:
-    """Let the recorder sleep between the ops that it has to see, if the pass is steady."""
-    if tape.skipping and tape.shortcuts and (cursor := tape.cursor).presumed:
-        cursor.naps = dict(tape.shortcuts.naps)
-        if 0 in cursor.naps:
-            cursor.rest()
-
-
-# %% ../../nbs/source/07_graph/15_recorder.ipynb #12433fd3
-def _skips(tape: Tape, operator: Operator) -> bool:
-    """Whether `operator` comes next, and need only be counted."""
-    if not (tape.skipping and tape.shortcuts) or tape.scratch is not None or tape.cursor.muted:
-        return False
-    return tape.shortcuts.skipped[tape.cursor.count] is operator
-
-
 # %% ../../nbs/source/07_graph/15_recorder.ipynb #6c0c5b20
 class Recorder(Interceptor):
     """Writes this thread's operators to `tape`. `keep_all` is a reason to replay none of them."""
@@ -190,11 +173,11 @@ class Recorder(Interceptor):
         known: KnownWrites | None = None,
     ) -> None:
         super().__init__()
-        self._meters, self._tape = _Meters(), tape
-        self._saver = Saver(tape, unseen := UnseenWrites(tape, known or KnownWrites()))
+        self._meters, self._tape, known = _Meters(), tape, known or KnownWrites()
+        self._saver = Saver(tape, known)
         deferrer = self._deferrer = Deferrer(tape, deferral, self, self._saver.pack)
         self.would_defer, self.abandon = deferrer.would_defer, deferrer.sources.abandon
-        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, unseen)
+        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, known)
         self._functions = Functions(tape, writer.recipes, writer.results, writer.unseen)
         self._writer, self._keep_all = writer, keep_all
 
@@ -209,8 +192,6 @@ class Recorder(Interceptor):
         push_saved_hooks(self._saver.pack, unpack)
         if not self._keep_all:
             self._functions.start()
-        if self.can_doze() and not (self._meters or self._writer.unseen.known.delays):
-            _allow_naps(self._tape)
 
     def stop(self) -> None:
         self._functions.stop()
@@ -218,34 +199,29 @@ class Recorder(Interceptor):
             pop_saved_hooks()
         super().stop()
         self._meters.hand_back()
-        self._tape.backward.meanwhile = None
+        tape, began_at = self._tape, self._deferrer.began_at
+        tape.backward.meanwhile = None
         self._saver.recent.clear()
+        for op in tape.cursor.ops[began_at:][:1] if began_at is not None else ():
+            op.watched = True
         with no_torch_function():
-            self._deferrer.finish()
+            self._deferrer.sources.finish()
             self._writer.unseen.finish()
 
     def before_swap(self, tensor: Tensor, data: Tensor) -> None:
         self._saver.before_swap(tensor, data)
 
-    def overhear(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        return run_write(self._tape, describe(func), args, kwargs)
-
     def intercept(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
-        if (cursor := self._tape.cursor).nap and cursor.woken_at in (None, next_sequence_nr()):
-            return self.overhear(func, args, kwargs)
-        cursor.nap = None
-        result = self._answer(func, args, kwargs)
-        if cursor.count in cursor.naps:
-            cursor.rest()
-        return result
-
-    def _answer(self, func: Any, args: Args, kwargs: Kwargs) -> Any:
         operator, tape, deferrer = describe(func), self._tape, self._deferrer
         if tape.dormant:
-            return self._meters.note(operator, args, operator.func(*args, **kwargs))
-        if deferrer.began_at is None and _skips(tape, operator):
+            result = operator.func(*args, **kwargs)
+            return self._meters.note(operator, args, result) if self._meters else result
+        if deferrer.began_at is not None:
+            if any(isinstance(each, Deferred) for each in tensors_in((*args, *kwargs.values()))):
+                return deferrer.run(func, args, kwargs)
+        elif tape.skips(operator):
             return self._skip(operator, args, kwargs)
-        if deferrer.takes(operator, args, kwargs):
+        if deferrer.begins(operator, args):
             return deferrer.run(func, args, kwargs)
         return self.observe(operator, args, kwargs)
 

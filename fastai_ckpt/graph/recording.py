@@ -29,7 +29,7 @@ from ..compat.autograd import free_without_recursion, next_sequence_nr
 from ..compat.tensors import alias, is_freed, is_shared, on_storage, version
 from .backward import Backward, Save
 from .evictor import Reservation, State, plan_fits
-from .path import Cursor, Path
+from .path import Path
 from .replay import restore
 from .tape import STILL_HELD, Loan, Tape
 from .values import RECOMPUTED, Offloaded, Op, Packed, Value
@@ -45,7 +45,7 @@ class Recording:
     """A closed tape. Outside the engine it is only read."""
 
     path: Path  # the expected one itself, if the pass kept to it
-    cursor: Cursor
+    presumed: bool  # some of its boundaries were expected, not seen
     whole: bool  # it has every op, so it can be measured
     ops: Sequence[Op]
     values: Sequence[Value]
@@ -113,12 +113,12 @@ def _path_taken(tape: Tape, saves: list[Save]) -> Path:
     elif path and tape.dormant:
         return path
     else:  # it has only counted what it skipped
-        same = path and (cursor.count, len(cursor.saves)) == (len(path.operators), path.saves)
+        same = path and (cursor.count, cursor.saves) == (len(path.operators), path.saves)
         taken = path.hash if path and same else -1
     if path is not None and path.hash == taken:
         return path
     tape.leave_path()
-    return Path([op.operator for op in cursor.ops], cursor.boundaries, taken, len(cursor.saves))
+    return Path([op.operator for op in cursor.ops], cursor.boundaries, taken, cursor.saves)
 
 
 # %% ../../nbs/source/07_graph/16_recording.ipynb #f39a2ea1
@@ -155,7 +155,7 @@ def close(tape: Tape, outputs: Sequence[Tensor] = (), cautious: bool = False) ->
             value.checksum = None
     return Recording(
         path,
-        cursor,
+        cursor.presumed,
         storages.numbered and not tape.dormant,
         cursor.ops,
         storages.values,

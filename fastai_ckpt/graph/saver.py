@@ -8,7 +8,7 @@ __all__ = ["InnerBackward", "Saver", "as_it_is", "reads_only_signs"]
 # %% ../../nbs/source/07_graph/14_saver.ipynb #3632be64
 import functools
 import weakref
-from collections import defaultdict, deque
+from collections import defaultdict
 from collections.abc import Callable
 
 from torch import Tensor, nn
@@ -27,7 +27,6 @@ from fastai_ckpt.compat.tensors import (
     fills_storage,
     has_storage,
     is_dense,
-    is_stored,
     is_weight,
     layout_of,
     on_storage,
@@ -45,7 +44,7 @@ from .replay import rebuild, recipes_for
 from .schedule import RECOMPUTE_EACH_USE, RECOMPUTE_ONCE
 from .tape import UNNEEDED, WEIGHT, Tape
 from .values import RECOMPUTED, Blank, Kept, Moved, Store, Value
-from .writes import KnownWrites, UnseenWrites
+from .writes import KnownWrites
 
 
 # %% ../../nbs/source/07_graph/14_saver.ipynb #6b57a59e
@@ -154,17 +153,14 @@ def _move(
 class Saver:
     """The saved-tensor hook of one tape."""
 
-    def __init__(self, tape: Tape, unseen: UnseenWrites) -> None:
-        self._tape, self._unseen = tape, unseen
+    def __init__(self, tape: Tape, known: KnownWrites) -> None:
+        self._tape, self._known = tape, known
         self._of_weights = defaultdict[int, list[weakref.ref[Save]]](list)  # by the parameter's id
-        self.recent = deque[tuple[int, Save]](maxlen=2)  # since the last op, by the tensor's id
+        self.recent: list[tuple[int, Save]] = []  # since the last op, with the id of each tensor
 
     def pack(self, tensor: Tensor) -> Save:
         """What autograd is to hold in place of `tensor`."""
-        (tape := self._tape).cursor.note_save()
-        if tape.drops.dead and tape.cursor.nap:  # as no op is seen
-            with no_torch_function():
-                self._unseen.before_op((), {})
+        tape = self._tape
         if type(tensor) is nn.Parameter:
             save = Save(tape.backward, tape.cursor.block, tensor)
             self._of_weights[id(tensor)].append(weakref.ref(save))
@@ -173,28 +169,30 @@ class Saver:
                 save = self._pack(tensor)
                 if (type(tensor) is not Tensor or vars(tensor)) and _comes_back_itself(tensor):
                     save.guise = type(tensor), vars(tensor)
+        tape.cursor.saves += 1
         self.recent.append((id(tensor), save))
         return save
 
     def _pack(self, tensor: Tensor) -> Save:
-        if (tape := self._tape).dormant:
+        (tape := self._tape).cursor.advance()
+        if tape.dormant:
             _count_while_dormant(tape, tensor)
+        elif is_dense(tensor):
+            value = tape.storages.find(tensor) or self._made_unseen(tensor)
+            if value and not value.external and value.reason is not UNNEEDED:
+                return self._pack_activation(value, tensor)
         elif isinstance(tensor, Deferred):
             return _pack_deferred(tape, tensor, self._pack)
-        elif is_stored(tensor):
-            value = self._value_of(tensor)
-            if value and not value.external and value.reason is not UNNEEDED and is_dense(tensor):
-                return self._pack_activation(value, tensor)
         save = as_it_is(tape.backward, tape.cursor.block, tensor)
         if type(base := base_of(tensor)) is nn.Parameter:
             self._of_weights[id(base)].append(weakref.ref(save))
         return save
 
-    def _value_of(self, tensor: Tensor) -> Value | None:
-        """It gets a new one if this pass has made it unseen, though we meant to see every op."""
-        value = (tape := self._tape).storages.find(tensor)
-        if value or tape.skipping or (maker := base_of(tensor).grad_fn) is None:
-            return value
+    def _made_unseen(self, tensor: Tensor) -> Value | None:
+        """A value for `tensor`, if this pass has made it, though we meant to see every op."""
+        tape = self._tape
+        if tape.skipping or (maker := base_of(tensor).grad_fn) is None:
+            return None
         made = sequence_nr(maker) >= tape.first_node and not is_replication(maker)
         # A backward pass gets a view of a weight back as a tensor that has no base.
         weights = tape.backward.weights
@@ -234,7 +232,7 @@ class Saver:
                 if (tensor.device, tensor.dtype) != (data.device, data.dtype):
                     self._tape.outside_writes += 1
                     saves = self._of_weights.pop(id(tensor), [])
-                    _move(self._tape, self._unseen.known, tensor, data, saves)
+                    _move(self._tape, self._known, tensor, data, saves)
             elif storages.find(data) is None and data.numel() > tensor.numel():
                 storages.add(data).reason = "it is a gathered weight"
         if is_dense(tensor) and (value := storages.find(tensor)):
@@ -244,8 +242,9 @@ class Saver:
 
     def release_unread_input(self, batch: Tensor, weight: Tensor) -> None:
         """A frozen convolution saves its input, but its backward reads only the shape."""
-        if not weight.requires_grad and [key for key, _ in self.recent] == [id(batch), id(weight)]:
-            save = self.recent[0][1]
+        saved = self.recent[-2:]
+        if not weight.requires_grad and [key for key, _ in saved] == [id(batch), id(weight)]:
+            save = saved[0][1]
             if save.value is not None and fills_storage(batch):
                 save.blank, save.value.watched = Blank(layout_of(batch), batch.device), True
                 save.unread, save.value = save.value.index, None

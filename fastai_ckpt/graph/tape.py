@@ -16,7 +16,6 @@ __all__ = [
     "Storages",
     "Tape",
     "UndoLog",
-    "stay_awake",
 ]
 
 # %% ../../nbs/source/07_graph/08_tape.ipynb #da065fb7
@@ -43,7 +42,7 @@ from fastai_ckpt.compat.tensors import (
 from ..backends.base import Backend
 from ..backends.instruments import Ledger
 from ..backends.registry import backend_for, is_plain
-from ..compat.autograd import in_backward, next_sequence_nr
+from ..compat.autograd import next_sequence_nr
 from ..compat.dispatch import unobserved
 from ..compat.modules import buffer_tables
 from ..operators.facts import Args, Operator
@@ -349,6 +348,12 @@ class Tape:
         self.modes = 0  # dispatch modes that were active before it began, as they will be later
         self.first_node, self.segment = next_sequence_nr(), 0
 
+    def skips(self, operator: Operator) -> bool:
+        """Whether `operator` comes next, and need only be counted."""
+        if not (self.skipping and self.shortcuts) or self.scratch is not None or self.cursor.muted:
+            return False
+        return self.shortcuts.skipped[self.cursor.count] is operator
+
     def expects(self, operator: Operator) -> bool:
         """Whether `operator` comes next on its path."""
         operators, index = self.path.operators if self.path else (), self.cursor.count
@@ -367,11 +372,9 @@ class Tape:
         if (reservation := self.reservation).evicting:
             reservation.position = cursor.count
             make_room(reservation, reservation.scaled(needs_of(reservation, cursor.block).forward))
-        if not self.skipping and in_backward():  # whose threads number their own nodes
-            cursor.awake_from = 0
         cursor.trail.append(operator)
         freed, place = len(self.storages.freed), cursor.count - cursor.block_start
-        return Op(operator, cursor.count, cursor.block, freed, place, next_sequence_nr())
+        return Op(operator, cursor.count, cursor.block, freed, place)
 
     def needs_recipe(self, op: Op) -> bool:
         """Whether `op` may be replayed."""
@@ -398,8 +401,6 @@ class Tape:
     def start_evicting(self, measured: bool = True) -> None:
         """The plan alone may not keep the limit from here on. The pass may not be as `measured`."""
         self.skipping = False
-        self.cursor.naps.clear()
-        self.cursor.wake()
         (reservation := self.reservation).measured &= measured
         if reservation.limit is not None and not reservation.evicting:
             reservation.enter(State.EVICTING)
@@ -419,13 +420,3 @@ class Tape:
         self.storages.clear()
         self.saves, self.undo_log, self.backward = SaveLog(), None, Backward()
         self.reservation = self.backward.reservation
-
-
-# %% ../../nbs/source/07_graph/08_tape.ipynb #7cc7270e
-def stay_awake(tape: Tape) -> None:
-    """Take no nap from here on, in this pass or in those like it."""
-    cursor = tape.cursor
-    cursor.awake_from = min(cursor.awake_from, cursor.count)
-    cursor.naps.clear()
-    if cursor.nap:
-        tape.leave_path()

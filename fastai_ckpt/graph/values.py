@@ -402,7 +402,6 @@ class Op:
     block: str
     freed: int = 0  # how many of the tape's storages had died before it
     place: int = 0  # how many ops of its block came before it
-    node: int = 0  # the number of autograd's next node while it ran
     func: Callable[..., Any] | None = None  # what to replay, if anything
     args: Sequence[Any] = ()
     kwargs: Kwargs | None = None

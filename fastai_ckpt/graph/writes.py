@@ -11,7 +11,6 @@ __all__ = [
     "before_write",
     "copy_held_snapshots",
     "copy_snapshots",
-    "run_write",
 ]
 
 # %% ../../nbs/source/07_graph/09_writes.ipynb #e39bece2
@@ -20,7 +19,6 @@ import weakref
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,7 +29,7 @@ from ..operators.facts import Args, Kwargs, Operator
 from ..operators.purity import CUSTOM
 from .backward import Save, rescue_from_pending
 from .checksums import Pair, differ
-from .tape import STILL_HELD, UNNEEDED, Tape
+from .tape import STILL_HELD, Tape
 from .values import RECOMPUTED, Kept, Offloaded, Value
 
 
@@ -94,24 +92,6 @@ def after_write(tape: Tape, old: Value, tensor: Tensor) -> Value:
     return new
 
 
-# %% ../../nbs/source/07_graph/09_writes.ipynb #688659bb
-def run_write(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    """Run a call that gets no recipe and no number, and follow whatever it writes."""
-    if operator.reshapes and is_plain(args[0]):
-        tape.backward.weights.rescue(args[0].untyped_storage())
-    tensors = filter(is_plain, operator.written(args, kwargs))
-    written = [(tensor, tape.storages.find(tensor)) for tensor in tensors]
-    for tensor, old in written:
-        before_write(tape, old, tensor)
-    result = operator.func(*args, **kwargs)
-    for tensor, old in written:
-        if old is not None and tape.storages.find(tensor) is old:
-            (new := after_write(tape, old, tensor)).reason = UNNEEDED
-            if new in tape.saves.of:
-                tape.storages.keep(new, tensor)
-    return result
-
-
 # %% ../../nbs/source/07_graph/09_writes.ipynb #5c47f85c
 Site = tuple[str, int, Operator]  # of an op: its block, its place in that, and its operator
 
@@ -162,13 +142,13 @@ class UnseenWrites:
     """Finds and follows the unseen writes of one tape, and takes the last look at what it drops."""
 
     def __init__(self, tape: Tape, known: KnownWrites) -> None:
-        self._tape, self.known, self._collected_in = tape, known, 0
+        self._tape, self._known, self._collected_in = tape, known, 0
         self.due: dict[int, list[Value]] = defaultdict(list)  # by the op after their write
         self._written: list[tuple[Value, torch.UntypedStorage]] = []
 
     def note_new(self, value: Value, tensor: Tensor) -> None:
         """A recipe has just made `value`, which `tensor` holds."""
-        if self.known.delays and (delay := self.known.delays.get(_site(value))):
+        if self._known.delays and (delay := self._known.delays.get(_site(value))):
             self.due[value.born + delay].append(value)
         if self._tape.cursor.checking:
             value.checksum = value.checksum_of(tensor)
@@ -177,8 +157,8 @@ class UnseenWrites:
         """A custom autograd function hands back or saves a view of its argument `tensor`."""
         if (value := self._tape.storages.find(tensor)) and value.recipe:
             if self._tape.cursor.checking and value.checksum is not None:
-                self.known.viewed.add(_site(value))
-            elif _site(value) not in self.known.viewed:
+                self._known.viewed.add(_site(value))
+            elif _site(value) not in self._known.viewed:
                 _start_over(self._tape, value, tensor.untyped_storage())
 
     def note_dirty(self, tensor: Tensor) -> None:
@@ -189,7 +169,7 @@ class UnseenWrites:
     def before_op(self, args: Args, kwargs: Kwargs) -> None:
         """Catch up with what has happened since the last op. The next one has these arguments."""
         tape = self._tape
-        if tape.path is None and self.known.delays:  # its writes may be at other places
+        if tape.path is None and self._known.delays:  # its writes may be at other places
             tape.cursor.checking = True
         if self.due:
             self._expect(self.due.pop(tape.cursor.count, ()))
@@ -199,7 +179,7 @@ class UnseenWrites:
                     self._look_at(value, tensor.untyped_storage())
         if self._collected_in != tape.cursor.block_start:
             self._collected_in = tape.cursor.block_start
-            _collect_garbage(tape, self.known)
+            _collect_garbage(tape, self._known)
         if tape.drops and not tape.cursor.any_side_stream():
             tape.drops.release(self._last_look)
         if self._written:
@@ -209,7 +189,7 @@ class UnseenWrites:
         """The forward pass is over."""
         while self.due:
             self._expect(self.due.popitem()[1])
-        _collect_garbage(self._tape, self.known)
+        _collect_garbage(self._tape, self._known)
         self._tape.drops.release_all(self._last_look)
         self._follow_written()
 
@@ -222,7 +202,7 @@ class UnseenWrites:
         if value.recipe is None or value.checksum is None:
             return
         if differ(value.checksum, value.checksum_on(storage)):
-            self.known.delays[_site(value)] = self._tape.cursor.count - value.born
+            self._known.delays[_site(value)] = self._tape.cursor.count - value.born
             self._written.append((value, storage))
 
     def _last_look(self, storage: torch.UntypedStorage) -> bool:

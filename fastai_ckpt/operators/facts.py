@@ -31,7 +31,6 @@ from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import increment_version
 
 from fastai_ckpt.operators.purity import (
     COMMUNICATING,
@@ -261,13 +260,6 @@ def foreign_operator(func: Callable[..., Any], name: str, replayable: bool = Tru
     )
 
 
-# %% ../../nbs/source/05_operators/02_facts.ipynb #04008ba3
-def _with_new_versions(kernel: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
-    """Write to a list of tensors. Below autograd, the kernel doesn't count that as a change."""
-    kernel(*args, **kwargs)
-    increment_version(args[0])
-
-
 # %% ../../nbs/source/05_operators/02_facts.ipynb #0a417187
 def _of_aten(func: Any, name: str, writes: tuple[tuple[int, str], ...], makes: bool) -> Operator:
     kernel, tags = _BINDINGS.get(func) or kernel_of(func), func.tags
@@ -276,8 +268,6 @@ def _of_aten(func: Any, name: str, writes: tuple[tuple[int, str], ...], makes: b
         return Operator(kernel, name, True, reshapes)
     if LEAVING_GAPS.fullmatch(name):
         kernel = functools.partial(with_zeroed_memory, func)
-    elif name.startswith("_foreach_") and name.endswith("_"):
-        kernel = functools.partial(_with_new_versions, kernel)
     in_place = name.endswith("_") and writes == ((0, "self"),)
     stem = name[:-1] if in_place else name
     random = torch.Tag.nondeterministic_seeded in tags

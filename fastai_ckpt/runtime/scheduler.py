@@ -223,8 +223,8 @@ class Scheduler:
             sizes = hash(tuple([value.nbytes for value in recording.values]))
             outcome.unplanned = key, recording.path.hash, sizes
         if entry.path is recording.path and entry.shortcuts is None:  # a first pass is often odd
-            cursor, policies = recording.cursor, entry.schedule.policies
-            entry.shortcuts = Shortcuts(cursor, recording.values, recording.saves, policies)
+            policies = entry.schedule.policies
+            entry.shortcuts = Shortcuts(recording.ops, recording.values, recording.saved, policies)
 
     def _measure(
         self, key: PlanKey, workload: Workload, recording: Recording, outcome: Outcome
@@ -241,7 +241,7 @@ class Scheduler:
             # Don't defer less when the plan meets an explicit limit: that may take more memory.
             outcome.in_vain &= not (schedule.limit and schedule.limit.strict)
             entry = Entry(key, recording.path, schedule)
-            once = bool(recording.cursor.presumed or recording.revoked or outcome.in_vain)
+            once = bool(recording.presumed or recording.revoked or outcome.in_vain)
             self.known.update(entry.path.operators)
         if once:  # it wasn't measured as later passes will run
             self.controller.wanted.add(key)
