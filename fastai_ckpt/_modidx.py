@@ -3231,6 +3231,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                       'fastai_ckpt/runtime/step.py'),
                                           'fastai_ckpt.runtime.step.refuse_data_parallel': ( 'source/13_runtime/step.html#refuse_data_parallel',
                                                                                              'fastai_ckpt/runtime/step.py'),
+                                          'fastai_ckpt.runtime.step.with_stack_room': ( 'source/13_runtime/step.html#with_stack_room',
+                                                                                        'fastai_ckpt/runtime/step.py'),
                                           'fastai_ckpt.runtime.step.within': ( 'source/13_runtime/step.html#within',
                                                                                'fastai_ckpt/runtime/step.py')},
             'fastai_ckpt.sizes': { 'fastai_ckpt.sizes.Share': ('source/sizes.html#share', 'fastai_ckpt/sizes.py'),

@@ -288,6 +288,26 @@ def test_the_collector_runs_again_after_a_steady_batch_and_after_one_that_fails(
     assert_nothing_left_on()
 
 
+def test_a_step_maps_no_stack_for_each_operator_however_deep_its_caller_is():
+    def faults():
+        return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+    def at_depth(depth):
+        if depth:
+            return at_depth(depth - 1)
+        before = faults()
+        model(batch)
+        return faults() - before
+
+    resource, batch = pytest.importorskip("resource"), torch.randn(4, 4)
+    layers = [nn.Sequential(nn.Linear(4, 4), *[nn.Tanh() for _ in range(24)]) for _ in range(4)]
+    model = CheckpointModule(nn.Sequential(*layers), strategy=Uniform(2))
+    with replaying():
+        train(model, lambda model: loss_of(model(batch)), steps=8)
+    # Python's chunks of stack hold under 200 of these frames, so one ends at some of the depths.
+    assert max(min(at_depth(depth) for _ in range(2)) for depth in range(0, 200, 4)) < 200
+
+
 def blocks_of(function, **buffers):
     def block():
         made = Lambda(function, first=nn.Linear(64, 64), second=nn.Linear(64, 64))

@@ -43,6 +43,7 @@ from fastai_ckpt.runtime.step import (
     decline_traced,
     ranks,
     this_thread,
+    with_stack_room,
 )
 
 from ..backends.base import Backend
@@ -274,6 +275,7 @@ class Checkpointer:
             return CompiledPass(self.scheduler, workload, structure, module)
         return ForwardPass(self.scheduler, workload, structure, self.named, self.inspector)
 
+    @with_stack_room
     def record(
         self, model: nn.Module, forward: Callable[[], _T], inputs: object, loop: Loop | None = None
     ) -> _T:

@@ -19,6 +19,7 @@ __all__ = [
     "ranks",
     "refuse_data_parallel",
     "this_thread",
+    "with_stack_room",
     "within",
 ]
 
@@ -133,9 +134,21 @@ class TrainingStep:
 
 # %% ../../nbs/source/13_runtime/00_step.ipynb #72cf9611
 _T = TypeVar("_T")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+# %% ../../nbs/source/13_runtime/00_step.ipynb #e9030db1
+def with_stack_room(function: _F) -> _F:
+    """Give `function` a frame so large that Python's stack grows once for all that it calls.
+
+    Otherwise a call that crosses the end of a chunk of that stack maps memory, each time.
+    """
+    function.__code__ = function.__code__.replace(co_stacksize=2**13)
+    return function
 
 
 # %% ../../nbs/source/13_runtime/00_step.ipynb #0da62198
+@with_stack_room
 def within(start: Callable[[], object], body: Callable[[], _T], stop: Callable[[], object]) -> _T:
     """As a `with` block would, but Ctrl-C can't slip in before `stop`, or cut it short."""
     try:
