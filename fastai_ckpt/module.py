@@ -63,7 +63,7 @@ from .runtime.forward_pass import roots_of
 from .runtime.step import refuse_data_parallel, this_thread
 from .strategies.base import Strategy
 from .strategies.by_block import WholeSegments, natural_segments
-from .strategies.memory_aware import Choice, strategy_from
+from .strategies.memory_aware import BestEffort, Choice, strategy_from
 
 
 # %% ../nbs/source/14_module.ipynb #b2797018
@@ -273,8 +273,8 @@ class CheckpointModule(_Transparent):
     It takes the strategy, budget or ratio of the callback. Or `num_segments=n`, which may come
     first, cuts it into `n` segments and keeps the input of each. By default a small module is one
     segment, and a deep one is cut at its blocks. It has the `state_dict` keys, signature, items and
-    attributes of `.module`. Given your `optimizer`, it counts that one's state, and lets it wait on
-    the host if the limit needs that.
+    attributes of `.module`. Given your `optimizer`, it counts that one's state, lets it wait on the
+    host if the limit needs that, and has the callback's default.
     """
 
     def __init__(
@@ -297,6 +297,8 @@ class CheckpointModule(_Transparent):
         counts = num_segments is None and _is_count(strategy)
         count, chosen = (strategy, None) if counts else (num_segments, strategy)
         chosen = strategy_from(chosen, budget, ratio, exact, offload)
+        if chosen is None and count is None and optimizer is not None:
+            chosen = BestEffort()  # segments have no limit, so they would do nothing with it
         self.module, self.training = module, module.training
         self._checkpointer = Checkpointer(_strategy_for(module, chosen, count), summary, optimizer)
         self._checkpointer.bind(module)

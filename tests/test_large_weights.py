@@ -6,6 +6,7 @@ import gc
 import pickle
 import random
 import re
+import warnings
 import weakref
 
 import lightning
@@ -21,12 +22,19 @@ from fastai.optimizer import Adam, Lamb, OptimWrapper, ranger
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from fastai_ckpt import BudgetError, CheckpointError, CheckpointManager, CheckpointModule
+from fastai_ckpt import (
+    BudgetError,
+    CheckpointError,
+    CheckpointManager,
+    CheckpointModule,
+    CheckpointWarning,
+)
 from fastai_ckpt import GradientCheckpointCallback as ForFastai
 from fastai_ckpt.backends import accelerator
 from fastai_ckpt.integrations.fastai.optimizers import state_of
 from fastai_ckpt.integrations.lightning import GradientCheckpointCallback as ForLightning
 from fastai_ckpt.integrations.transformers import GradientCheckpointCallback as ForTrainer
+from fastai_ckpt.measure.workload import measure_optimizer
 from fastai_ckpt.optimizers import offload
 from tests.helpers import assert_identical, cases, loss_of, nbytes, seed, train
 from tests.learners import quiet
@@ -257,6 +265,123 @@ def test_the_bare_callback_uses_the_host_when_the_device_is_too_small():
         learn.fit(1)
     callback = learn.gradient_checkpoint
     assert on_host(state_of(learn.opt)) and "wait on the host" in callback.plan.summary
+
+
+def test_a_snapshot_of_the_state_stays_as_it_was_taken():
+    wrapped, optimizer = stepped()
+    snapshots = [each.cpu() for each in state_of(optimizer) if each.dim()]
+    snapshots[0] = snapshots[0].view(-1)  # which holds only the memory
+    before = [each.clone() for each in snapshots]
+    loss_of(wrapped(batch())).backward()
+    optimizer.step()
+    assert_identical(snapshots, before)
+    homes = [each.data_ptr() for each in state_of(optimizer)]
+    optimizer.step()
+    assert homes == [each.data_ptr() for each in state_of(optimizer)]  # since nobody holds these
+
+
+@pytest.mark.parametrize("name", ["Adam", "ranger"])
+def test_a_frozen_learner_loads_and_keeps_the_state_of_an_unfrozen_one(name, highest):
+    def outcome(limited):
+        learn = learner(limited, FASTAI[name])
+        learn.splitter = lambda model: [list(model[:-1].parameters()), list(model[-1].parameters())]
+        learn.fit(1)
+        learn.save("unfrozen")
+        learn.create_opt()
+        learn.model.zero_grad()
+        learn.freeze()
+        gc.collect()
+        highest()
+        learn.load("unfrozen").fit(1)
+        assert not limited or highest() <= learn.gradient_checkpoint.plan.budget
+        learn.unfreeze()
+        learn.fit(2)
+        return result(learn.model, learn.opt)
+
+    assert_identical(outcome(True), outcome(False))
+
+
+def with_idle_weights(kind):
+    """A model most of whose weights get no dense gradient."""
+    model = deep(depth=2, width=64)
+    if kind == "sparse":
+        table = nn.Embedding(2**18, 64, sparse=True, device="cuda")
+        model.register_forward_hook(lambda _, x, y: y + table(x[0][:, 0].long().abs()))
+    else:
+        table = nn.Sequential(nn.Linear(64, 64), nn.Linear(4096, 4096)).cuda()
+    if kind == "no_grad":
+        model.register_forward_hook(lambda _, x, y: y + torch.no_grad()(table[0])(y))
+    model[0].idle = table
+    return model
+
+
+@pytest.mark.parametrize("kind", ["unused", "no_grad", "sparse"])
+def test_weights_that_get_no_gradient_are_no_reason_to_refuse(kind):
+    model, data = with_idle_weights(kind), [(x, x.repeat(8)) for x in torch.randn(16, 8)]
+    dls = DataLoaders.from_dsets(data, [], bs=8, num_workers=0, device="cuda")
+    sgd = functools.partial(OptimWrapper, opt=torch.optim.SGD)
+    learn = quiet(Learner(dls, model, F.mse_loss, opt_func=sgd, cbs=ForFastai()))
+    tight(model)
+    with only_free(nbytes(model.parameters()) // 2):
+        learn.fit(1)
+    footprint = learn.gradient_checkpoint.plan.footprint
+    assert footprint.gradients < footprint.weights / 10
+
+
+def test_an_optimizer_that_steps_a_group_at_a_time_is_not_refused_room_for_all(highest):
+    model = deep(depth=12, width=512)
+    optimizer = torch.optim.AdamW([{"params": each.parameters()} for each in model])
+    budget = tight(model) + int(1.4 * nbytes(model.parameters()))
+    wrapped, _ = CheckpointModule(model, budget, optimizer=optimizer, offload=False), highest()
+    loss_of(wrapped(batch())).backward()
+    optimizer.step()
+    assert highest() <= budget
+
+
+def test_a_twin_has_the_options_of_the_largest_group_and_knows_what_it_can_t_tell():
+    weights = list(wide().parameters())
+    matrices, biases = ([each for each in weights if each.dim() == dim] for dim in (2, 1))
+    groups = [{"params": biases}, {"params": matrices, "weight_decay": 0.1}]
+    assert measure_optimizer(torch.optim.SGD(groups)).together == 1  # a copy of the gradients
+    assert measure_optimizer(torch.optim.Adafactor(matrices)).together == 0
+    assert measure_optimizer(torch.optim.Muon(matrices)).guessed
+    assert not measure_optimizer(torch.optim.Adam(matrices)).guessed
+
+
+def test_an_optimizer_that_passes_the_budget_in_a_loop_of_ones_own_is_heard_of():
+    class Greedy(torch.optim.SGD):
+        def step(self):
+            torch.empty(10**8, dtype=torch.uint8, device="cuda")
+
+    optimizer = Greedy((model := wide()).parameters())
+    wrapped = CheckpointModule(model, tight(model) + 10**7)
+    loss_of(wrapped(batch())).backward()
+    with warnings.catch_warnings(action="error"):
+        Greedy(wide().parameters()).step()  # that of another model
+    with pytest.warns(CheckpointWarning, match="optimizer's step passed the budget"):
+        optimizer.step()
+
+
+def test_a_module_that_is_given_only_its_optimizer_fits_the_device():
+    optimizer = torch.optim.AdamW((model := deep(depth=12, width=512)).parameters())
+    wrapped, _ = CheckpointModule(model, optimizer=optimizer), tight(model)
+    with only_free(int(2.6 * nbytes(model.parameters()))):
+        loss_of(wrapped(batch())).backward()
+        optimizer.step()
+    assert on_host(state_of(optimizer))
+
+
+def test_the_state_makes_way_for_a_second_pass_that_no_plan_knew_of(highest):
+    optimizer = torch.optim.Adam((model := wide()).parameters(), fused=True)
+    budget = tight(model) + int(1.6 * nbytes(model.parameters()))
+    wrapped = CheckpointModule(model, budget, optimizer=optimizer)
+    highest()
+    for passes in (1, 1, 2, 2, 2):
+        sum(loss_of(wrapped(batch())) for _ in range(passes)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        assert on_host(state_of(optimizer)) == (passes == 2)
+    assert highest() <= budget
 
 
 @pytest.fixture

@@ -107,7 +107,7 @@ class Reservation:
     replays_left: float = math.inf  # operators, until the evictor's replays count as thrashing
     saved: int = 0  # by plain training
     reserved_bytes: int = 0  # bytes that it will need, unseen
-    withheld: int = 0  # of its limit, by other tensors than were allowed for
+    withheld: int = 0  # of its limit, by other tensors than were allowed for; or less than those
     unforeseen: int = 0  # bytes that its step takes beyond what we count, as earlier ones showed
     cap: float = math.inf  # what the device has for all passes
     room: float = math.inf  # the part of the limit that its step has left for it
@@ -372,16 +372,16 @@ def make_room(reservation: Reservation, need: float, spared: Spared = tuple) -> 
 
 # %% ../../nbs/source/07_graph/03_evictor.ipynb #f7e45f9c
 def _cause(reservation: Reservation, others: list[Reservation]) -> tuple[str, str]:
-    if any(each.reserved_bytes for each in (reservation, *others)):
+    if any(each.reserved_bytes and each.evicting for each in (reservation, *others)):
         cause = "the graph of a gradient that was taken with create_graph=True can't be dropped"
         return cause, "take that gradient on fewer samples"
     if others:
         cause = f"{len(others) + 1} forward passes are waiting for their backward pass"
         return cause, "call backward() after fewer passes"
-    if reservation.unforeseen > reservation.withheld:
+    if reservation.unforeseen > max(reservation.withheld, 0):
         cause = f"it takes {format_size(reservation.unforeseen)} that no plan could foresee"
         return cause, "lower the batch size"
-    if reservation.withheld:
+    if reservation.withheld > 0:
         return "other tensors, or the optimizer's state, have taken its room", "free those"
     return "it differs from the step that was planned", "lower the batch size"
 

@@ -127,6 +127,5 @@ class GradientCheckpointCallback(LoopCallback, Callback):
         self._before_backward(loss)
 
     def on_train_batch_end(self, trainer: Trainer, module: LightningModule, *_: Any) -> None:
-        self._after_step()
         for name, peak in self._take_peak().items():
             module.log(name, peak, on_step=True, on_epoch=False, batch_size=1)

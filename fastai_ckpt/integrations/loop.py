@@ -177,11 +177,6 @@ class CallbackCore(_Settings):
         for meter in (self._meters or {}).values():
             meter.before_backward([loss])
 
-    def _after_step(self) -> None:
-        """The optimizer has stepped."""
-        for check in self._in_force()[0].scheduler.peaks.values():
-            check.after_step()
-
     def _validate(self, model: nn.Module, inputs: object, fix: str, run: Callable[[], _T]) -> _T:
         """Call `run`, and warn, with a `fix`, if it takes more than the budget."""
         read_verdicts()

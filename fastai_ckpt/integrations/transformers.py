@@ -106,7 +106,6 @@ class GradientCheckpointCallback(LoopCallback, TrainerCallback):
         wrap_method(trainer, "log", self._log, stack)
 
     def on_optimizer_step(self, *_: Any, **__: Any) -> None:
-        self._after_step()
         if self._meters and self._loop:
             self._history.note_step(self._meters, self._loop.optimizer.workspace)
 

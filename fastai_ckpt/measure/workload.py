@@ -44,7 +44,7 @@ from ..compat.tensors import bytes_of, has_gradient_hooks, tensor_leaves
 from ..graph.backward import optimizers
 from ..graph.recording import Recording
 from ..optimizers.offload import IN_FLIGHT, in_bundles, offloads_of
-from ..planning.cost_model import Host, OptimizerMemory, StaticMemory
+from ..planning.cost_model import CostModel, Host, OptimizerMemory, StaticMemory
 from ..planning.forecast import Forecast
 from ..planning.progress import Progress
 from .kernels import Bench, on_bench
@@ -109,7 +109,10 @@ def _optimizer_bytes(workload: "Workload", training: list[Tensor]) -> tuple[int,
     """The optimizer's state on the device, its workspace there, and its state on the host."""
     here, needs = workload.bytes_here, workload.loop.optimizer
     trained, largest = here(training), max((here([each]) for each in training), default=0)
-    state = max(round(needs.state * trained), workload.state_bytes())
+    # What is on the host comes back unless a plan needs it there, a frozen weight's state too.
+    away = any(each.away for each in needs.offloads)
+    seen = bytes_of(needs.present()) if away else 0
+    state = max(round(needs.state * trained), workload.state_bytes(), seen)
     if not workload.state_on_host:
         return state, round(needs.workspace * largest + needs.together * trained), 0
     bundles = sorted(map(here, in_bundles(list(dict.fromkeys(training)))), reverse=True)
@@ -212,15 +215,12 @@ class Workload:
         groups = [group["params"] for each in list(optimizers) for group in each.param_groups]
         return any(id(weight) in ours for group in groups for weight in group)
 
-    def offload_state(self) -> int:
-        """Send the optimizer's state to the host, if it can go. Return the bytes that are freed."""
-        if not self.backend.link or all(each.wanted for each in self.loop.optimizer.offloads):
-            return 0
-        freed, self.state_on_host = self.state_bytes(), True
-        for each in self.loop.optimizer.offloads:
-            each.start()
-        self.allocated -= freed
-        return freed
+    def offload_state(self) -> None:
+        """Send the optimizer's state to the host, if it can go."""
+        if self.backend.link and not all(each.wanted for each in self.loop.optimizer.offloads):
+            self.allocated, self.state_on_host = self.allocated - self.state_bytes(), True
+            for each in self.loop.optimizer.offloads:
+                each.start()
 
     def capacity(self, static: StaticMemory) -> int:
         """All that the device has for our tensors, those that exist already included."""
@@ -248,9 +248,32 @@ class Workload:
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #33d7694f
-def certain_memory(workload: Workload) -> StaticMemory:
-    """The static memory of `workload`, less what is only expected."""
+def _without_unreached(static: StaticMemory, workload: Workload, costs: CostModel) -> StaticMemory:
+    """A weight that is unused, or runs under `no_grad`, gets no gradient and no state."""
+    trained = workload.bytes_here(each for each in workload.parameters if each.requires_grad)
+    reached = int(costs.total("gradients", "carried_weights", "transient_weights").max())
+    unreached = max(workload.missing_gradients() - reached, 0)
+    share = 1 - unreached / max(trained, 1)
+    return replace(
+        static,
+        gradients=static.gradients - unreached,
+        optimizer=max(
+            round(share * static.optimizer), min(static.optimizer, workload.state_bytes())
+        ),
+        stepping=round(share * static.stepping),
+        on_host=math.ceil(share * static.on_host),
+    )
+
+
+# %% ../../nbs/source/10_measure/06_workload.ipynb #8a2c8c77
+def certain_memory(workload: Workload, costs: CostModel | None = None) -> StaticMemory:
+    """The static memory of `workload`, less what is only expected. `costs` are of its step."""
+    needs, workload = workload.loop.optimizer, copy.copy(workload)
+    needs = replace(needs, together=needs.together / needs.groups)
+    workload.loop = replace(workload.loop, optimizer=needs)
     static, here = workload.static_memory(), workload.bytes_here
+    if costs is not None and workload.backend.measures:
+        static = _without_unreached(static, workload, costs)
     if not workload.knows_optimizer:
         static = replace(static, optimizer=workload.state_bytes(), stepping=0)
     # A hook may step each weight as its gradient arrives, and free that.
@@ -261,6 +284,7 @@ def certain_memory(workload: Workload) -> StaticMemory:
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #7d0bb9ff
 _STEPS = 7  # RAdam and Lookahead step differently from the sixth on
+_TRIALS = (2, 128), (3, 128), (2, 256)  # how many weights, and the rows of each
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #0a51074d
@@ -271,14 +295,15 @@ def torch_state(optimizer: Any) -> list[Tensor]:
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #1824cf36
 def torch_twin(optimizer: Any, weights: list[Tensor]) -> Any:
-    """A new PyTorch optimizer for `weights`, with the class and the options of `optimizer`."""
+    """A new PyTorch optimizer for `weights`, like the largest group of `optimizer`."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"{optimizer!r} is not a PyTorch optimizer")
-    kind, group = type(optimizer), optimizer.param_groups[0]
+    kind, group = type(optimizer), max(optimizer.param_groups, key=lambda g: bytes_of(g["params"]))
     accepted = inspect.signature(kind).parameters.keys() - {"params", "capturable"}
     options = {name: group[name] for name in accepted & group.keys()}
     if options.get("foreach", False) is None and not options.get("fused"):
-        options["foreach"] = backend_of(group["params"]).steps_together
+        by_default = not isinstance(optimizer, torch.optim.Adafactor)
+        options["foreach"] = by_default and backend_of(group["params"]).steps_together
     return kind(weights, **options)
 
 
@@ -290,10 +315,10 @@ def measure_optimizer(
 ) -> OptimizerMemory:
     """The needs of `optimizer`; Adam's, if it can't be copied."""
 
-    def try_twin(count: int, bench: Bench) -> tuple[float, float]:
+    def try_twin(count: int, rows: int, bench: Bench) -> tuple[float, float]:
         """The state and the workspace for `count` equal weights, in multiples of one weight."""
         weights: Any = [
-            nn.Parameter(torch.ones(128, 128, device=HOST.device)) for _ in range(count)
+            nn.Parameter(torch.ones(rows, 128, device=HOST.device)) for _ in range(count)
         ]
         for weight in weights:
             weight.grad = torch.ones_like(weight)
@@ -309,12 +334,14 @@ def measure_optimizer(
         return OptimizerMemory(2 * pairs + 6, present=present, guessed=True)
     try:
         with torch.random.fork_rng(devices=[]):
-            tried = on_bench(HOST, lambda bench: [try_twin(n, bench) for n in (2, 3)], Progress())
+            tried = on_bench(HOST, lambda bench: [try_twin(*n, bench) for n in _TRIALS], Progress())
     except Exception:  # an optimizer of the user's own may want anything
         return OptimizerMemory(present=present, guessed=True)
-    (state, for_two), (_, for_three) = tried
+    (state, for_two), (_, for_three), (_, for_tall) = tried
     together = max(for_three - for_two, 0)
     needs = state / 2, max(for_two - 2 * together, 0), together
     state, workspace, together = (round(each, 2) for each in needs)
     guessed = not all(kind.startswith(("torch.", "fastai.")) for kind in kinds)
-    return OptimizerMemory(state, workspace, together, present, guessed, offloads_of([optimizer]))
+    guessed |= abs(for_tall - for_two) > 0.1  # its needs depend on a weight's shape, as Muon's do
+    offloads, groups = offloads_of([optimizer]), len(optimizer.param_groups)
+    return OptimizerMemory(state, workspace, together, present, guessed, offloads, groups)

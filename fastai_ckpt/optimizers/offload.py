@@ -23,12 +23,12 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, UntypedStorage, nn
 
 from ..backends.host import Lane, host_bytes
 from ..backends.registry import backend_for
 from ..compat.modules import first_after_step, step_without_hooks
-from ..compat.tensors import is_dense, layout_of, on_storage
+from ..compat.tensors import is_dense, layout_of, on_storage, tensors_sharing
 
 # %% ../../nbs/source/06_optimizers/00_offload.ipynb #fc4fa2bb
 _BUNDLES = 32  # or more, if the weights allow
@@ -57,10 +57,12 @@ def can_wait(item: object, weight: Tensor) -> bool:
 
 
 # %% ../../nbs/source/06_optimizers/00_offload.ipynb #a98c4df4
-def _on_host(tensor: Tensor) -> Tensor:
-    """New memory on the host, with the layout that a copy of `tensor` would have."""
-    like = torch.empty_like(tensor, device="meta")
-    return on_storage(host_bytes(tensor.nbytes).untyped_storage(), layout_of(like))
+def _on_host(tensor: Tensor, home: UntypedStorage | None = None) -> Tensor:
+    """Memory on the host for a copy of `tensor`: its old `home`, unless someone else reads that."""
+    # There `.cpu()` makes no copy, so what the user has taken for a snapshot is the state itself.
+    if home is None or tensors_sharing(home) or home.nbytes() < tensor.nbytes:
+        home = host_bytes(tensor.nbytes).untyped_storage()
+    return on_storage(home, layout_of(torch.empty_like(tensor, device="meta")))
 
 
 # %% ../../nbs/source/06_optimizers/00_offload.ipynb #d7322d3c
@@ -71,21 +73,21 @@ def _lanes(device: torch.device) -> tuple[Lane, Lane]:
 
 
 # %% ../../nbs/source/06_optimizers/00_offload.ipynb #fb78ccdb
-def _fetch(slots: list[Slot], lane: Lane) -> list[tuple[Slot, Tensor, Tensor]]:
+def _fetch(slots: list[Slot], lane: Lane) -> list[tuple[Slot, UntypedStorage, Tensor]]:
     """Start copying those of `slots` that are away. Each comes with its home and its copy."""
     away = [slot for slot in slots if slot[0][slot[1]].device != lane.device]
     homes = [state[name] for state, name, _ in away]
     copies = [torch.empty_like(home, device=lane.device) for home in homes]
     lane.copy(copies, homes)
-    return list(zip(away, homes, copies, strict=True))
+    return list(zip(away, map(Tensor.untyped_storage, homes), copies, strict=True))
 
 
 # %% ../../nbs/source/06_optimizers/00_offload.ipynb #f9894fdb
-def _send(slots: list[Slot], lane: Lane, homes: dict[int, Tensor]) -> None:
+def _send(slots: list[Slot], lane: Lane, homes: dict[int, UntypedStorage]) -> None:
     """Start copying `slots` to the host. A tensor that came from there goes back to its home."""
     slots = [slot for slot in slots if slot[0][slot[1]].device == lane.device]
     tensors = [state[name] for state, name, _ in slots]
-    targets = [homes[id(each)] if id(each) in homes else _on_host(each) for each in tensors]
+    targets = [_on_host(each, homes.get(id(each))) for each in tensors]
     lane.copy(targets, tensors)
     for (state, name, _), target in zip(slots, targets, strict=True):
         state[name] = target

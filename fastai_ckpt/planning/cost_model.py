@@ -218,6 +218,7 @@ class OptimizerMemory:
     guessed: bool = False  # a copy of it may have behaved otherwise, as an 8-bit one's does
     # The means to move its state to the host, if it has them: see optimizers/offload.py.
     offloads: list[Any] = field(default_factory=list, compare=False)
+    groups: int = 1  # of weights. It steps one after the other, so `together` may be too much
 
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #05e8602b

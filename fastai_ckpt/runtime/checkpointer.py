@@ -189,7 +189,9 @@ def expect_state(
     backend: Backend | None = None,
 ) -> bool:
     """Have these optimizers load their state on the host, if that is wise. Return whether it is."""
-    weights = [weight for each in offloads for weight in each.weights() if weight.requires_grad]
+    weights = [
+        weight for each in offloads for weight in each.weights()
+    ]  # frozen ones have state too
     if not (strategy.offload and (backend := backend or backend_of(weights)).link):
         return False
     # Adam takes four times the weights, and a load or a step takes more.

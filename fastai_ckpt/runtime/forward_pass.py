@@ -43,6 +43,7 @@ from fastai_ckpt.compat.autograd import (
 from fastai_ckpt.graph.evictor import (
     Reservation,
     State,
+    allowance,
     evict,
     gather,
     insist,
@@ -64,7 +65,7 @@ from ..errors import CheckpointError, RoundingWarning
 from ..graph.checksums import read_verdicts
 from ..graph.recorder import Recorder
 from ..graph.recording import Recording, close, drop_all, seal
-from ..graph.schedule import ROOMY, Schedule
+from ..graph.schedule import ROOMY, Measured, Schedule
 from ..graph.tape import Tape, UndoLog
 from ..graph.writes import copy_held_snapshots
 from ..measure.workload import Workload
@@ -77,6 +78,15 @@ from .step import OTHER_HOOKS, TRANSFORMS, TrainingStep, this_thread, within
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #61f4080c
+def _withheld(step: Measured, workload: Workload) -> int:
+    """How much more is held outside the passes than the plan for `step` has allowed for."""
+    if not workload.allocated:  # no allocator tells us, but the optimizer's state may grow
+        return max(workload.state_bytes() - step.state, 0)
+    missing = min(workload.missing_gradients(), step.gradients)  # hooks may free them
+    return max(workload.allocated + missing - step.resident, -step.state * workload.state_on_host)
+
+
+# %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #1a2c11c3
 def _reservation_for(
     scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: Workload
 ) -> Reservation:
@@ -96,11 +106,12 @@ def _reservation_for(
     reservation.size = growth = key.growth_over(entry.key)
     reservation.scale = growth * max(growth, 1)  # attention grows with the square of the length
     reservation.saved, reservation.trusted = limit.step.saved, limit.is_loose
-    if workload.allocated and limit.budget is not None:
-        missing = min(workload.missing_gradients(), limit.step.gradients)  # hooks may free them
-        reservation.withheld = max(workload.allocated + missing - limit.step.resident, 0)
-    elif limit.budget is not None:  # no allocator tells us, but the optimizer's state may grow
-        reservation.withheld = max(workload.state_bytes() - limit.step.state, 0)
+    if limit.budget is not None:
+        reservation.withheld = _withheld(limit.step, workload)
+        squeezed = allowance(reservation, others) < limit.step.least  # by what no plan knew of
+        if squeezed and scheduler.strategy.offload:
+            workload.offload_state()
+            reservation.withheld = _withheld(limit.step, workload)
     if limit.watches_device:
         look_at_device(reservation, workload.missing_gradients())
     return reservation
@@ -112,17 +123,13 @@ def tape_for(scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: 
     if entry is not None and entry.schedule.offloads_state:
         workload.offload_state()
     reservation = _reservation_for(scheduler, key, entry, workload)
-    limit, withheld = reservation.limit, reservation.withheld
-    squeezed = limit and withheld > max(limit.nbytes - limit.step.least, 0)
-    if squeezed and scheduler.strategy.offload:  # by tensors that its plan didn't know of
-        reservation.withheld = max(reservation.withheld - workload.offload_state(), 0)
     tape = Tape(entry.path, entry.schedule, reservation) if entry else Tape(reservation=reservation)
     tape.cursor.checking = entry is None or entry.verified_at != upsets(workload.backend)
     tape.known = scheduler.known
     if entry is not None:
         tape.shortcuts = entry.shortcuts
         tape.storages.turn = entry.uses * workload.backend.runs_ahead
-    if limit is not None:
+    if (limit := reservation.limit) is not None:
         resized = reservation.size > 1 or bool(limit.ratio and reservation.size != 1)
         if resized:
             if outgrows_plan(reservation, reservation.size):

@@ -6,16 +6,17 @@
 __all__ = ["PeakCheck", "watching_validation"]
 
 # %% ../../nbs/source/13_runtime/02_peaks.ipynb #48d45525
+import functools
 import math
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import partial
 
 from torch import Tensor
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..backends.instruments import Meter
-from ..compat.autograd import after_backward, graph_task
+from ..compat.autograd import after_backward, graph_task, in_backward
 from ..compat.modules import buffers_of
 from ..errors import BudgetError
 from ..graph.checksums import verify_now
@@ -54,6 +55,21 @@ def _refuse(budget: int, peak: int, enough: float) -> BudgetError:
     )
 
 
+# %% ../../nbs/source/13_runtime/02_peaks.ipynb #905c7834
+@functools.cache
+def _hear_of_steps() -> "weakref.WeakSet[PeakCheck]":
+    """The checks that are told when one of PyTorch's optimizers has stepped their weights."""
+
+    def after_step(optimizer: Optimizer, *_: object) -> None:
+        firsts = {id(weight) for group in optimizer.param_groups for weight in group["params"][:1]}
+        for check in () if in_backward() else [each for each in checks if each.weights & firsts]:
+            check.after_step()
+
+    checks = weakref.WeakSet[PeakCheck]()
+    register_optimizer_step_post_hook(after_step)
+    return checks
+
+
 # %% ../../nbs/source/13_runtime/02_peaks.ipynb #ec6501ef
 class PeakCheck:
     """Checks the steps of one model on one device, and tells `controller` what they took."""
@@ -64,6 +80,8 @@ class PeakCheck:
         self._peak, self._checked = 0, -1  # of the step so far; the last backward pass checked
         self._budget = 0  # of that one, until its optimizer has stepped
         self._searched: set[Hashable] = set()
+        self.weights: set[int] = set()  # their ids
+        _hear_of_steps().add(self)
 
     def begin(
         self, workload: Workload, kind: Hashable, reservation: Reservation, budget: int
@@ -74,6 +92,7 @@ class PeakCheck:
             self._meter.end(None)
             if kind != self._kind:
                 self._meter, self._kind = _meter_for(workload), kind
+                self.weights = set(map(id, workload.parameters))
             self._lap(budget)
         self._peak = so_far
         self._meter.begin(workload.inputs)
@@ -91,7 +110,7 @@ class PeakCheck:
             shapes = hash(tuple(op.engine.shapes for op in recording.ops if op.engine))
             excused = shapes not in self._searched
             self._searched.add(shapes)
-        check = partial(self._check, reservation, budget, excused)
+        check = functools.partial(self._check, reservation, budget, excused)
         for node in {root.grad_fn for root in recording.outputs if root.grad_fn is not None}:
             node.register_prehook(lambda _: after_backward(check))
 

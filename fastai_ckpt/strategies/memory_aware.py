@@ -132,7 +132,7 @@ def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation
 
     Only what is certain counts. A step that may fit is tried.
     """
-    static, costs = certain_memory(workload), plan.costs
+    static, costs = certain_memory(workload, plan.costs), plan.costs
     time_steps = zip(costs.needs(), costs.time_steps, strict=True)
     floor = max(need - time_step.overhead - time_step.guessed for need, time_step in time_steps)
     step = max(floor - costs.loss_bytes, static.gradients + static.stepping)
@@ -161,7 +161,7 @@ def _fit_budget(
     leanest = _with_state_on_host(strategy, workload) or workload
     likely = leanest.static_memory() if leanest is not workload else forecast.static
     # First as it is, then with the state on the host, and last without any estimate.
-    statics = forecast.static, likely, certain_memory(leanest)
+    statics = forecast.static, likely, certain_memory(leanest, forecast.step)
     for static, room in dict.fromkeys(itertools.product(statics, [budget - spare, budget])):
         forecast = replace(forecast, static=static)
         if plan := within_budget(forecast, room, progress):
@@ -190,6 +190,8 @@ def _fit_device(
             if roomier.static.on_host > _WORTH_MOVING * capacity:
                 return _fit_device(strategy, twin, roomier, progress)
         _refuse_if_hopeless(workload, forecast, plan)
+        if forecast.peak(plan) > capacity:  # should the step run, the estimate was too high
+            forecast = replace(forecast, static=certain_memory(workload, forecast.step))
     if crowded and not limit.strict:  # in bytes, so that a smaller batch can follow the same plan
         limit = Limit("the device", max(room, plan.peak), strict=False, aim=True)
     elif limit.aim:

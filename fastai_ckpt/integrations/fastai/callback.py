@@ -159,7 +159,8 @@ class _Checkpointing(_Logging):
             )
 
     def after_step(self) -> None:
-        self._after_step()
+        for check in self._in_force()[0].scheduler.peaks.values():
+            check.after_step()  # PyTorch's optimizers tell it themselves
 
     def after_pred(self) -> None:
         if self._running is not None:

@@ -22,7 +22,7 @@ import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
 from fastai.optimizer import Lookahead
-from fastai.torch_core import apply, default_device
+from fastai.torch_core import apply, default_device, to_device
 from torch import OutOfMemoryError, Tensor, nn
 
 from ...backends.base import Backend
@@ -142,14 +142,14 @@ def _load(
     if learn.opt is None:
         learn.create_opt()
     strategy = getattr(callbacks_of(learn)[-1], "strategy", None)
-    # Lookahead's slow weights have to be on the device.
-    offloads = [] if isinstance(learn.opt, Lookahead) else fastai_offloads(learn.opt)
-    backend = training_backend(learn)
+    offloads, backend = fastai_offloads(learn.opt), training_backend(learn)
     if device is not None or not (strategy and expect_state(strategy, offloads, backend=backend)):
         return original(file, device=device, **options)
     original(file, device=HOST.device, **options)
     for each in offloads:
         each.loaded_on_host(backend.device)
+    if isinstance(learn.opt, Lookahead) and learn.opt.slow_weights:  # no step would fetch these
+        learn.opt.slow_weights = to_device(learn.opt.slow_weights, backend.device)
     return learn
 
 
