@@ -31,6 +31,8 @@ from fastai_ckpt import (
 )
 from fastai_ckpt import GradientCheckpointCallback as ForFastai
 from fastai_ckpt.backends import accelerator
+from fastai_ckpt.backends.registry import backend_for
+from fastai_ckpt.graph.tape import UndoLog
 from fastai_ckpt.integrations.fastai.optimizers import state_of
 from fastai_ckpt.integrations.lightning import GradientCheckpointCallback as ForLightning
 from fastai_ckpt.integrations.transformers import GradientCheckpointCallback as ForTrainer
@@ -353,13 +355,49 @@ def test_an_optimizer_that_passes_the_budget_in_a_loop_of_ones_own_is_heard_of()
         def step(self):
             torch.empty(10**8, dtype=torch.uint8, device="cuda")
 
-    optimizer = Greedy((model := wide()).parameters())
+    first, *others = (model := wide()).parameters()
+    optimizer = Greedy([nn.Parameter(torch.ones((), device="cuda")), *others])
     wrapped = CheckpointModule(model, tight(model) + 10**7)
     loss_of(wrapped(batch())).backward()
     with warnings.catch_warnings(action="error"):
+        torch.optim.SGD([first]).step()
         Greedy(wide().parameters()).step()  # that of another model
     with pytest.warns(CheckpointWarning, match="optimizer's step passed the budget"):
         optimizer.step()
+
+
+def test_a_large_buffer_that_a_pass_writes_is_not_copied_on_the_device_and_can_be_put_back():
+    def remember(model, _, output):
+        model.bank[: len(output)] = output.detach()
+
+    model = deep(depth=2, width=64)
+    model.register_buffer("bank", torch.zeros(2**18, 64, device="cuda"))
+    model.register_forward_hook(remember)
+    tight(model)
+    with only_free(model.bank.nbytes // 2):
+        loss_of(CheckpointModule(model, "low")(batch())).backward()
+    log, before = UndoLog([], backend_for(model.bank.device), quick=False), model.bank.cpu()
+    log.before_write(model.bank)
+    assert before.any() and log.is_unchanged(model.bank) and not log.nbytes
+    model.bank.add_(1)
+    assert not log.is_unchanged(model.bank)
+    log.undo()
+    assert torch.equal(model.bank.cpu(), before)
+
+
+def test_planning_on_a_crowded_device_leaves_no_large_block_for_small_gradients_to_pin():
+    model = nn.Sequential(nn.Embedding(2**14, 1024), nn.Linear(1024, 1024), nn.GELU()).cuda()
+    tight(model)
+    with only_free(int(1.7 * nbytes(model.parameters()))):
+        loss = loss_of(CheckpointModule(model, "low")(torch.arange(8).cuda()))
+        assert torch.cuda.memory_reserved() - torch.cuda.memory_allocated() < model[0].weight.nbytes
+        loss.backward()
+
+
+def test_the_needs_of_unlike_optimizers_are_only_a_guess():
+    sgd, adam = (kind(wide().parameters()) for kind in (torch.optim.SGD, torch.optim.Adam))
+    assert ForLightning._measure_optimizer([sgd, adam]).guessed
+    assert not ForLightning._measure_optimizer([adam, adam]).guessed
 
 
 def test_a_module_that_is_given_only_its_optimizer_fits_the_device():

@@ -105,6 +105,8 @@ class CudaBackend(AcceleratorBackend):
         if crowded is None and self._sees_failures and not (self._split_again or self._crowded):
             self._split_again = stop_splitting_large_blocks()
         self._crowded |= bool(crowded)
+        if crowded:  # measuring has left free blocks, which the first gradients would pin
+            torch.cuda.empty_cache()
         if crowded is False and self._split_again and not self._crowded:
             self._split_again()
             self._split_again = None

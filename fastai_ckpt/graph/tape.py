@@ -265,10 +265,13 @@ def _joined(buffers: list[Tensor | None]) -> list[tuple[list[Tensor], Tensor]]:
 
 # %% ../../nbs/source/07_graph/08_tape.ipynb #dab7167a
 class UndoLog:
-    """The state of `modules`, and of all else that a forward pass changes, before it does."""
+    """The state of `modules`, and of all else that a forward pass changes, before it does.
 
-    def __init__(self, modules: list[nn.Module], backend: Backend) -> None:
-        self.random_states, self.nbytes = [RandomState(backend.generator())], 0
+    A large tensor, such as a memory bank, is copied to the host, unless the log is `quick`.
+    """
+
+    def __init__(self, modules: list[nn.Module], backend: Backend, quick: bool = True) -> None:
+        self.random_states, self.nbytes, self._quick = [RandomState(backend.generator())], 0, quick
         self._buffers = [(table, dict(table)) for table in buffer_tables(modules)]
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}  # each tensor, and a copy of it
         self._groups: list[tuple[list[Tensor], Tensor]] = []
@@ -285,8 +288,12 @@ class UndoLog:
         if id(tensor) in self._small_buffers or only_small:
             return
         if (key := id(storage := tensor.untyped_storage())) not in self._originals:
-            self._originals[key] = tensor, copy_of(tensor)
-            self.nbytes += storage.nbytes()
+            if self._quick or tensor.is_cpu or storage.nbytes() <= SMALL:
+                self._originals[key] = tensor, copy_of(tensor)
+                self.nbytes += storage.nbytes()
+            else:
+                with unobserved():
+                    self._originals[key] = tensor, on_storage(storage.cpu(), layout_of(tensor))
 
     def _small_originals(self) -> Iterator[tuple[Tensor, Tensor]]:
         for group, copy in self._groups:
@@ -299,7 +306,9 @@ class UndoLog:
         with unobserved():
             pairs = [*self._small_originals(), *self._originals.values()]
             original = next((copy for each, copy in pairs if each is tensor), None)
-            return original is not None and not original.view_as(tensor).ne(tensor).any()
+            if original is None:
+                return False
+            return not original.view_as(tensor).ne(tensor.to(original.device)).any()
 
     def undo(self) -> None:
         """Put everything back."""

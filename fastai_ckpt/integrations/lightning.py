@@ -57,8 +57,12 @@ class GradientCheckpointCallback(LoopCallback, Callback):
     @staticmethod
     def _measure_optimizer(optimizers: Any) -> OptimizerMemory:
         """The needs of the greediest of `optimizers`, and the state that they all hold."""
-        needs = max(map(measure_optimizer, optimizers or [None]), key=lambda each: each.state)
-        needs = replace(needs, offloads=offloads_of(optimizers))
+        kinds = list(map(measure_optimizer, optimizers or [None]))
+        needs = max(kinds, key=lambda each: each.state)
+        # Each steps only its own weights, so the greediest's needs are a guess for the rest.
+        guessed = any(each.guessed or each.state < needs.state for each in kinds)
+        groups = sum(each.groups for each in kinds)
+        needs = replace(needs, guessed=guessed, groups=groups, offloads=offloads_of(optimizers))
         return replace(needs, present=lambda: [t for each in optimizers for t in torch_state(each)])
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:

@@ -334,7 +334,8 @@ class ForwardPass:
         if controller.steady and not inspector:
             take_shortcuts(tape)
         if self._needed and (strategy.plans or inspector):  # either may refuse the batch
-            tape.undo_log = UndoLog(workload.modules, workload.backend)
+            # Under a named limit every pass makes these copies, and its plan has room for them.
+            tape.undo_log = UndoLog(workload.modules, workload.backend, strategy.names_limit())
         keeps = None if strategy.plans else strategy.keeps
         self.tracker = BlockTracker(tape, structure, keeps, named, bool(inspector))
         recorder = _recorder_for(scheduler, tape, workload, structure)

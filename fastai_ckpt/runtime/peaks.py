@@ -61,9 +61,9 @@ def _hear_of_steps() -> "weakref.WeakSet[PeakCheck]":
     """The checks that are told when one of PyTorch's optimizers has stepped their weights."""
 
     def after_step(optimizer: Optimizer, *_: object) -> None:
-        firsts = {id(weight) for group in optimizer.param_groups for weight in group["params"][:1]}
-        for check in () if in_backward() else [each for each in checks if each.weights & firsts]:
-            check.after_step()
+        for check in () if in_backward() else list(checks):
+            if any(id(w) in check.weights for g in optimizer.param_groups for w in g["params"]):
+                check.after_step()
 
     checks = weakref.WeakSet[PeakCheck]()
     register_optimizer_step_post_hook(after_step)
@@ -78,7 +78,7 @@ class PeakCheck:
         self._controller, self._warn, self._meter = controller, warn, Meter()
         self._kind: Hashable = None
         self._peak, self._checked = 0, -1  # of the step so far; the last backward pass checked
-        self._budget = 0  # of that one, until its optimizer has stepped
+        self._budget = 0  # of that one, until the next forward pass
         self._searched: set[Hashable] = set()
         self.weights: set[int] = set()  # their ids
         _hear_of_steps().add(self)
@@ -94,7 +94,7 @@ class PeakCheck:
                 self._meter, self._kind = _meter_for(workload), kind
                 self.weights = set(map(id, workload.parameters))
             self._lap(budget)
-        self._peak = so_far
+        self._peak, self._budget = so_far, 0
         self._meter.begin(workload.inputs)
 
     def pause(self) -> None:
@@ -115,9 +115,8 @@ class PeakCheck:
             node.register_prehook(lambda _: after_backward(check))
 
     def after_step(self) -> None:
-        """The optimizer has stepped, straight after a backward pass that was checked."""
-        budget, self._budget = self._budget, 0
-        if budget and (peak := self._lap(budget)) > budget:
+        """One of the optimizers has stepped, after a backward pass that was checked."""
+        if (budget := self._budget) and (peak := self._lap(budget)) > budget:
             self._warn(
                 "The optimizer's step passed the budget, and has nothing to checkpoint: it took "
                 f"{format_size(peak, round_up=True)} of {format_size(budget)}."
