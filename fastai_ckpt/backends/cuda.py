@@ -100,13 +100,12 @@ class CudaBackend(AcceleratorBackend):
             torch.cuda.current_blas_handle()
 
     def expect_crowding(self, crowded: bool | None) -> None:
-        # A lasting tensor that is cut from a large free block pins all of it. Once that has
-        # happened it is too late, so we prevent it for as long as the answer is unknown.
+        # A lasting tensor cut from a large free block pins all of it, so act before we know.
         if crowded is None and self._sees_failures and not (self._split_again or self._crowded):
             self._split_again = stop_splitting_large_blocks()
-        self._crowded |= bool(crowded)
         if crowded:  # measuring has left free blocks, which the first gradients would pin
             torch.cuda.empty_cache()
+            self._crowded = True
         if crowded is False and self._split_again and not self._crowded:
             self._split_again()
             self._split_again = None

@@ -288,7 +288,7 @@ class UndoLog:
         if id(tensor) in self._small_buffers or only_small:
             return
         if (key := id(storage := tensor.untyped_storage())) not in self._originals:
-            if self._quick or tensor.is_cpu or storage.nbytes() <= SMALL:
+            if self._quick or not backend_for(tensor.device).link or storage.nbytes() <= SMALL:
                 self._originals[key] = tensor, copy_of(tensor)
                 self.nbytes += storage.nbytes()
             else:
