@@ -147,15 +147,9 @@ def test_searching_one_of_many_like_blocks_is_nearly_as_good_as_searching_all():
     assert quick <= 1.2 * thorough and quick_work < thorough_work / 3
 
 
-def beside_a_host(length, loss=0):
-    costs = deep(20, [2**21] * (length - 1) + [2**20], [1] * length).with_loss(loss)
+def beside_a_host(length):
+    costs = deep(20, [2**21] * (length - 1) + [2**20], [1] * length)
     return with_offloading(replace(costs, host=Host(2**40, lambda: 1e-10)))
-
-
-def test_the_leanest_plan_of_like_blocks_does_without_checkpoints_at_its_peak(monkeypatch):
-    monkeypatch.setattr(moves, "_MANY", 0)
-    costs = beside_a_host(9, loss=2**23)
-    assert leanest(costs, Progress()).peak <= max(costs.needs()) + 2**20
 
 
 def test_like_blocks_go_below_their_own_checkpoints_once_those_are_on_the_host(monkeypatch):

@@ -317,7 +317,8 @@ def _descend(moves: Moves, step: float) -> list[Policy]:
             moves.assign(best)
             step /= 2
     moves.assign(best)
-    deadline = simulation.work + (moves.effort // 2 if moves.kinds else 5 * moves.effort)
+    # Not for like blocks: a deep Llama's plan got leaner so, but ran out of memory sooner.
+    deadline = simulation.work + 5 * moves.effort * (not moves.kinds)
     while simulation.work < deadline and 0.98 * simulation.peak >= moves.floor:
         if not _drop_a_checkpoint(moves, deadline):
             break
