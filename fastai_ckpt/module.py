@@ -197,14 +197,18 @@ class _WithWrappedSignature:
 
 
 # %% ../nbs/source/14_module.ipynb #a5d5267b
-def _strategy_for(module: nn.Module, strategy: Strategy | None, count: object) -> Strategy:
+def _strategy_for(
+    module: nn.Module, strategy: Strategy | None, count: object, optimizer: object
+) -> Strategy:
     if count is not None and strategy is not None:
         raise ValueError(
             f"Give num_segments or a strategy, not both: got {count!r} and {strategy!r}"
         )
     if count is not None:
         return WholeSegments(positive_int("num_segments", count))
-    return strategy or WholeSegments(natural_segments(Structure(module)))
+    if strategy is None and optimizer is None:
+        return WholeSegments(natural_segments(Structure(module)))
+    return strategy or BestEffort()  # segments have no limit, so would do nothing with an optimizer
 
 
 # %% ../nbs/source/14_module.ipynb #783a7114
@@ -297,10 +301,9 @@ class CheckpointModule(_Transparent):
         counts = num_segments is None and _is_count(strategy)
         count, chosen = (strategy, None) if counts else (num_segments, strategy)
         chosen = strategy_from(chosen, budget, ratio, exact, offload)
-        if chosen is None and count is None and optimizer is not None:
-            chosen = BestEffort()  # segments have no limit, so they would do nothing with it
+        chosen = _strategy_for(module, chosen, count, optimizer)
         self.module, self.training = module, module.training
-        self._checkpointer = Checkpointer(_strategy_for(module, chosen, count), summary, optimizer)
+        self._checkpointer = Checkpointer(chosen, summary, optimizer)
         self._checkpointer.bind(module)
         self._log = StepLog(log_memory)
         self.register_load_state_dict_pre_hook(_nest_keys)

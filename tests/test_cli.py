@@ -15,6 +15,7 @@ from fastai_ckpt.cli import check, compare
 from fastai_ckpt.cli.check import Specimen
 from fastai_ckpt.cli.compare import digits, read_folder
 from fastai_ckpt.cli.main import main
+from fastai_ckpt.compat.interceptor import running
 from tests.helpers import Lambda, Residual, convnet
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
@@ -133,6 +134,15 @@ def test_check_does_not_pass_if_nothing_fitted(small_check, monkeypatch, capsys)
     monkeypatch.setattr(check, "SPECIMENS", [huge])
     assert main(["check", "--device", "cpu"]) == 2
     assert "Nothing was checked" in capsys.readouterr().err
+
+
+def test_check_ends_if_only_our_steps_run_out_of_memory(small_check, monkeypatch, capsys):
+    def model():
+        return convnet().append(Lambda(lambda _, x: x.new_empty(2**58) if running() else x))
+
+    monkeypatch.setattr(check, "SPECIMENS", [check.SPECIMENS[0]._replace(model=model)])
+    assert main(["check", "--device", "cpu"]) == 2
+    assert "DeviceFullError" in capsys.readouterr().out
 
 
 def test_check_blames_nothing_where_plain_training_varies(small_check, monkeypatch, capsys):

@@ -31,6 +31,7 @@ from tests.helpers import (
     assert_nothing_left_on,
     convnet,
     mlp,
+    nbytes,
     replaying,
     run_python,
     seed,
@@ -270,6 +271,30 @@ def test_manual_optimization_is_identical_in_less_memory(strategy, toggles):
     assert_identical(state, expected)
     assert peak < (3.5e6 if strategy == "3.5MB" else 0.7 * plain) < plain
     assert_nothing_left_on()
+
+
+def test_a_waiting_pass_is_charged_only_the_gradients_that_it_shares():
+    class Chain(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.networks = nn.ModuleList(mlp(2, 256) for _ in range(4))
+            self.automatic_optimization = False
+
+        def training_step(self, x):
+            for network in self.networks:
+                x = network(x)
+            self.manual_backward(x.sum())
+            self.optimizers().step()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    # That has room for the weights and their gradients, but not for a second set of them all.
+    budget = int(2.8 * nbytes((chain := Chain()).parameters()))
+    callback = for_lightning.GradientCheckpointCallback(budget)
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=1, barebones=True, callbacks=callback)
+    trainer.fit(chain, torch.utils.data.DataLoader(torch.randn(24, 256), 8))
+    assert callback.plan.peak_bytes <= budget
 
 
 def test_importing_the_package_loads_neither_framework():

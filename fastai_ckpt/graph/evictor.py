@@ -208,7 +208,7 @@ def allowance(reservation: Reservation, others: list[Reservation]) -> float:
     if reservation.trusted or (reservation.replays_left < 0 and limit.ratio and not limit.strict):
         return math.inf
     saved = reservation.saved
-    unseen = reservation.reserved_bytes + limit.step.gradients * bool(others)
+    unseen = reservation.reserved_bytes + limit.step.summed * bool(others)
     for other in others:
         saved += other.saved
         waiting = other.scaled(other.limit.step.waiting) if other.limit else 0

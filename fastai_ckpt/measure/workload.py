@@ -251,8 +251,7 @@ class Workload:
 def _without_unreached(static: StaticMemory, workload: Workload, costs: CostModel) -> StaticMemory:
     """A weight that is unused, or runs under `no_grad`, gets no gradient and no state."""
     trained = workload.bytes_here(each for each in workload.parameters if each.requires_grad)
-    reached = int(costs.total("gradients", "carried_weights", "transient_weights").max())
-    unreached = max(workload.missing_gradients() - reached, 0)
+    unreached = max(workload.missing_gradients() - costs.gradient_bytes(), 0)
     share = 1 - unreached / max(trained, 1)
     return replace(
         static,

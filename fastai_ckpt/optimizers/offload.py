@@ -164,9 +164,6 @@ class StateOffload:
         """The one whose state it moves."""
         return self._optimizer()
 
-    def loaded_on_host(self, device: torch.device) -> None:
-        """A whole file was read onto the host. Put what no step would fetch on `device`."""
-
     def _getstate(self) -> dict[str, Any]:
         kind: Any = type(self.optimizer)
         state = dict(kind.__getstate__(self.optimizer))

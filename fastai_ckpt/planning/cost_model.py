@@ -189,6 +189,10 @@ class CostModel:
         counted = self.total("tried") | (np.arange(len(needs)) > self.forward_end)
         return pinned + int(needs[counted > 0].max(initial=0))
 
+    def gradient_bytes(self) -> int:
+        """The gradients of the weights that the backward pass reaches; 0 if it is not measured."""
+        return int(self.total("gradients", "carried_weights", "transient_weights").max())
+
     def has_chunks(self) -> bool:
         """Whether a plan has chosen to run any kernel in chunks."""
         return any(time_step.chunked for time_step in self.time_steps)

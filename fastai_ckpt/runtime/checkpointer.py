@@ -189,9 +189,8 @@ def expect_state(
     backend: Backend | None = None,
 ) -> bool:
     """Have these optimizers load their state on the host, if that is wise. Return whether it is."""
-    weights = [
-        weight for each in offloads for weight in each.weights()
-    ]  # frozen ones have state too
+    # A frozen weight may have state too.
+    weights = [weight for each in offloads for weight in each.weights()]
     if not (strategy.offload and (backend := backend or backend_of(weights)).link):
         return False
     # Adam takes four times the weights, and a load or a step takes more.

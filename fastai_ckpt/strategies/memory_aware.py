@@ -128,17 +128,14 @@ def _with_state_on_host(strategy: "MemoryAware", workload: Workload) -> Workload
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #a26e1b80
 def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation) -> None:
-    """Raise now for what would run out at the optimizer's first step, or in the step after it.
-
-    Only what is certain counts. A step that may fit is tried.
-    """
-    static, costs = certain_memory(workload, plan.costs), plan.costs
+    """Raise now for what would run out at the optimizer's first step, or in the step after it."""
+    static, costs = forecast.static, plan.costs
     time_steps = zip(costs.needs(), costs.time_steps, strict=True)
     floor = max(need - time_step.overhead - time_step.guessed for need, time_step in time_steps)
     step = max(floor - costs.loss_bytes, static.gradients + static.stepping)
     need = static.weights + static.other + static.optimizer + step
     if need > (capacity := workload.capacity(static)):
-        ways, _ = ways_within(replace(forecast, static=static), plan, capacity, Progress())
+        ways, _ = ways_within(forecast, plan, capacity, Progress())
         raise too_large(workload, static, capacity, f"it needs {format_size(need)} or more", ways)
 
 
@@ -189,9 +186,10 @@ def _fit_device(
             roomier = replace(forecast, static=twin.static_memory())
             if roomier.static.on_host > _WORTH_MOVING * capacity:
                 return _fit_device(strategy, twin, roomier, progress)
-        _refuse_if_hopeless(workload, forecast, plan)
+        certain = replace(forecast, static=certain_memory(workload, forecast.step))
+        _refuse_if_hopeless(workload, certain, plan)  # a step that may fit is tried
         if forecast.peak(plan) > capacity:  # should the step run, the estimate was too high
-            forecast = replace(forecast, static=certain_memory(workload, forecast.step))
+            forecast = certain
     if crowded and not limit.strict:  # in bytes, so that a smaller batch can follow the same plan
         limit = Limit("the device", max(room, plan.peak), strict=False, aim=True)
     elif limit.aim:

@@ -21,8 +21,7 @@ from typing import Any
 import torch
 from fastai.callback.core import Callback
 from fastai.learner import Learner
-from fastai.optimizer import Lookahead
-from fastai.torch_core import apply, default_device, to_device
+from fastai.torch_core import apply, default_device
 from torch import OutOfMemoryError, Tensor, nn
 
 from ...backends.base import Backend
@@ -34,7 +33,7 @@ from ...errors import BudgetError, CheckpointError
 from ...measure.workload import held_by
 from ...module import on_first_use, without_checkpointing
 from ...runtime.checkpointer import expect_state
-from .optimizers import fastai_offloads
+from .optimizers import fastai_offloads, loaded_on_host
 
 
 # %% ../../../nbs/source/17_integrations/fastai/01_learner.ipynb #f2f348de
@@ -146,10 +145,7 @@ def _load(
     if device is not None or not (strategy and expect_state(strategy, offloads, backend=backend)):
         return original(file, device=device, **options)
     original(file, device=HOST.device, **options)
-    for each in offloads:
-        each.loaded_on_host(backend.device)
-    if isinstance(learn.opt, Lookahead) and learn.opt.slow_weights:  # no step would fetch these
-        learn.opt.slow_weights = to_device(learn.opt.slow_weights, backend.device)
+    loaded_on_host(learn.opt, backend.device)
     return learn
 
 
