@@ -17,6 +17,8 @@ import transformers
 import transformers.masking_utils
 from accelerate.utils.memory import should_reduce_batch_size
 from fastai.callback.core import Callback, CancelBatchException
+from fastai.data.core import DataLoaders
+from fastai.learner import Learner
 from lightning.pytorch.utilities.memory import is_oom_error
 from torch import nn
 from torch.nn.modules._functions import SyncBatchNorm
@@ -50,7 +52,7 @@ from tests.helpers import (
     run_python,
     snapshot,
 )
-from tests.learners import assert_same_outcome, failing_at, image_learner
+from tests.learners import assert_same_outcome, failing_at, image_learner, quiet
 from tests.test_cli import fill
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")]
@@ -270,6 +272,42 @@ def test_a_budget_is_checked_against_the_allocator_and_leaves_a_lower_peak_alone
     (output := model(x)).register_hook(lambda _: (x.new_empty(125 * MB), None)[1])
     with pytest.raises(BudgetError, match=r"This step took .* of a budget of 400 MB"):
         loss_of(output).backward()
+
+
+class InTheThirdLoss(Callback):
+    def __init__(self, work):
+        self.work = work
+
+    def after_loss(self):
+        if self.training and self.epoch == 2:
+            self.learn.loss_grad = self.loss_grad + self.work(self.learn).sum()
+
+
+def fit_within(budget, work):
+    data = [(x, 0) for x in torch.randn(64, 3, 64, 64)]
+    dls = DataLoaders.from_dsets(data, [], bs=64, num_workers=0, device="cuda")
+    cbs = [InTheThirdLoss(work), ours := GradientCheckpointCallback(budget)]
+    quiet(Learner(dls, convnet(4, 32), F.cross_entropy, cbs=cbs)).fit(3)
+    return ours.history.peak_bytes.max()
+
+
+@pytest.mark.parametrize("learns", [True, False])
+@pytest.mark.parametrize("budget", [400 * MB, 450 * MB])
+def test_a_loss_that_begins_to_run_the_model_again_keeps_the_budget(budget, learns):
+    def again(learn):
+        with torch.set_grad_enabled(learns):
+            return learn.model(learn.x)
+
+    assert fit_within(budget, again) <= budget
+
+
+def test_planning_hides_no_peak_from_the_check_of_the_budget():
+    def novel(learn):
+        torch.UntypedStorage(400 * MB, device="cuda")  # as a kernel that tunes itself may
+        return learn.pred.erf()
+
+    with pytest.warns(CheckpointWarning, match="passed its budget before it had a plan"):
+        fit_within(400 * MB, novel)
 
 
 def assert_autocast_is_off():

@@ -20,6 +20,7 @@ from fastai.data.core import DataLoaders
 from fastai.learner import Learner
 from fastai.optimizer import Adam, Lamb, OptimWrapper, ranger
 from torch import nn
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
 
 from fastai_ckpt import (
@@ -267,6 +268,85 @@ def test_the_bare_callback_uses_the_host_when_the_device_is_too_small():
         learn.fit(1)
     callback = learn.gradient_checkpoint
     assert on_host(state_of(learn.opt)) and "wait on the host" in callback.plan.summary
+
+
+def test_the_bare_callback_allows_for_the_holes_that_lasting_tensors_leave():
+    # Two of these weights fill only 0.7 of one of the allocator's segments.
+    model = nn.Sequential(*[nn.Linear(1350, 1350, device="cuda") for _ in range(8)])
+    data = [(x, x) for x in torch.randn(4, 1350)]
+    dls = DataLoaders.from_dsets(data, [], bs=2, num_workers=0, device="cuda")
+    learn = quiet(Learner(dls, model, F.mse_loss, cbs=ForFastai()))
+    tight(model)
+    with only_free(int(3.6 * nbytes(model.parameters()))):
+        learn.fit(1)
+    assert on_host(state_of(learn.opt))
+
+
+@pytest.mark.parametrize("kind", ["slow weights", "master weights"])
+def test_an_optimizer_s_own_weights_are_counted(kind, highest):
+    learn = learner(False, ranger if kind == "slow weights" else Adam)
+    if kind == "master weights":
+        learn.to_non_native_fp16(loss_scale=4, dynamic=False).dls.to(torch.device("cuda"))
+    learn.add_cb(ours := ForFastai(tight(learn.model) + 2 * nbytes(learn.model.parameters())))
+    highest()
+    learn.fit(1)
+    away = [tensor for tensor in state_of(learn.opt) if tensor.is_cpu]
+    assert ours.plan.footprint.on_host == pytest.approx(nbytes(away), rel=0.01)
+    assert highest() <= ours.plan.peak_bytes <= ours.plan.budget
+
+
+def test_the_state_of_a_network_whose_turn_is_over_is_counted(highest):
+    class InTurns(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.networks, self.automatic_optimization = nn.ModuleList([wide(), wide()]), False
+
+        def training_step(self, x):
+            for network, optimizer in zip(self.networks, self.optimizers(), strict=True):
+                with self.toggled_optimizer(optimizer):
+                    self.manual_backward(loss_of(network(x)))
+                    optimizer.step()
+                    optimizer.zero_grad()
+
+        def configure_optimizers(self):
+            return [torch.optim.Adam(each.parameters()) for each in self.networks]
+
+    budget = tight(module := InTurns()) + nbytes(module.parameters()) // 4
+    trainer = lightning.Trainer(
+        devices=1, max_epochs=1, barebones=True, callbacks=ForLightning(budget)
+    )
+    highest()
+    trainer.fit(module, torch.utils.data.DataLoader(torch.randn(16, 8), 8))
+    assert highest() <= budget
+
+
+def test_a_refusal_s_budget_has_room_for_the_optimizer_s_step(highest):
+    def fit(budget):
+        optimizer = torch.optim.Adam((model := wide()).parameters())
+        wrapped = CheckpointModule(model, budget or tight(model))
+        for _ in range(2):
+            loss_of(wrapped(batch())).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    with pytest.warns(match="optimizer="), pytest.raises(BudgetError) as refusal:
+        fit(None)
+    enough = refusal.value.min_budget
+    del refusal
+    gc.collect()
+    highest()
+    fit(enough)
+    assert highest() <= enough
+
+
+def test_a_twin_may_keep_its_state_in_a_subclass_without_memory():
+    class Wrapping(torch.optim.SGD):
+        def step(self):
+            for weight in self.param_groups[0]["params"]:
+                sums = self.state[weight].setdefault("sums", TwoTensor(weight * 0, weight * 0))
+                weight.sub_(sums.add_(weight.grad).a)
+
+    assert measure_optimizer(Wrapping(wide().parameters())).state == 2
 
 
 def test_a_snapshot_of_the_state_stays_as_it_was_taken():

@@ -7,6 +7,7 @@ __all__ = ["AcceleratorBackend", "Counters"]
 
 # %% ../../nbs/source/04_backends/04_accelerator.ipynb #53e2803c
 import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ class Counters(Meter):
     """The allocator's own figures."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._earlier_peak = device, 0
+        self._device, self.readers = device, weakref.WeakSet[Meter]([self])
 
     def read(self) -> tuple[int, int, int]:
         """The bytes in use, their peak, and the bytes that are reserved."""
@@ -46,19 +47,20 @@ class Counters(Meter):
         return self.read()[1]
 
     def restart(self) -> tuple[int, int]:
-        """The bytes in use, and their peak until now. The batch's peak is not lost."""
+        """The bytes in use, and their peak until now. Its `readers` are told of that."""
         current, peak, _ = self.read()
-        self._earlier_peak = max(self._earlier_peak, peak)
+        for meter in self.readers:
+            meter.erased_peak = max(meter.erased_peak, peak)
         torch.accelerator.reset_peak_memory_stats(self._device)
         return current, peak
 
     def begin(self, batch: list[Tensor]) -> None:
         torch.accelerator.reset_peak_memory_stats(self._device)
-        self._earlier_peak = 0
+        self.erased_peak = 0
 
     def end(self, stepping: float | None) -> Reading:
         current, peak, reserved = self.read()
-        return Reading(current, max(peak, self._earlier_peak), reserved)
+        return Reading(current, max(peak, self.erased_peak), reserved)
 
 
 # %% ../../nbs/source/04_backends/04_accelerator.ipynb #3b1c350d
@@ -67,6 +69,7 @@ class _BudgetMeter(Meter):
 
     def __init__(self, counters: Counters) -> None:
         self._counters, self._before, self._ours = counters, 0, 0
+        counters.readers.add(self)
 
     def begin(self, batch: list[Tensor]) -> None:
         self._before = self._counters.peak()

@@ -57,6 +57,10 @@ class Traits:
         """Whether the first convolution of each shape tries out algorithms."""
         return False
 
+    def holes(self, sizes: list[int]) -> int:
+        """The bytes that its allocator leaves unused beside lasting tensors of these `sizes`."""
+        return 0
+
     def make_room(self, nbytes: float) -> None:
         """Prepare the allocator for tensors of `nbytes` in all."""
 

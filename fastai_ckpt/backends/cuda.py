@@ -12,7 +12,12 @@ from contextlib import contextmanager
 
 import torch
 
-from ..compat.allocators import on_failed_allocation, stop_splitting_large_blocks
+from fastai_ckpt.compat.allocators import (
+    holes_in_segments,
+    on_failed_allocation,
+    stop_splitting_large_blocks,
+)
+
 from ..compat.autograd import backward_uses_threads, in_backward
 from ..compat.dispatch import KernelFlags, precision_switches, switch
 from ..compat.private import look_up
@@ -55,6 +60,11 @@ class _EventStopwatch(Stopwatch):
         return float(self._events[0].elapsed_time(self._events[-1])) / 1000
 
 
+# %% ../../nbs/source/04_backends/05_cuda.ipynb #44d8ba88
+def _note_failure(backend: AcceleratorBackend) -> None:
+    backend.failures.append(IN_BACKWARD if in_backward() else None)
+
+
 # %% ../../nbs/source/04_backends/05_cuda.ipynb #d137ff67
 class CudaBackend(AcceleratorBackend):
     """One GPU."""
@@ -72,10 +82,7 @@ class CudaBackend(AcceleratorBackend):
         vars(self)["stream"] = functools.partial(raw_stream, device.index)
         self._sees_failures = torch.cuda.get_allocator_backend() == "native"
         if self._sees_failures:
-            on_failed_allocation(self._note_failure)
-
-    def _note_failure(self) -> None:
-        self.failures.append(IN_BACKWARD if in_backward() else None)
+            on_failed_allocation(functools.partial(_note_failure, self))
 
     def describe(self) -> str:
         platform = f"ROCm {hip}" if (hip := torch.version.hip) else f"CUDA {torch.version.cuda}"
@@ -94,6 +101,9 @@ class CudaBackend(AcceleratorBackend):
         allocated, _, reserved = self._counters.read()
         free = torch.cuda.mem_get_info(self.device)[0]
         return min(free + reserved, self.total_memory()) - allocated
+
+    def holes(self, sizes: list[int]) -> int:
+        return holes_in_segments(sizes) if self._sees_failures else 0
 
     def load_libraries(self) -> None:
         with torch.cuda.device(self.device):

@@ -61,6 +61,8 @@ class Reading(NamedTuple):
 class Meter:
     """Measures each batch of a fit. This one knows nothing."""
 
+    erased_peak = 0  # the highest that was taken off its counter, as measuring a kernel does
+
     def begin(self, batch: list[Tensor]) -> None:
         """A batch starts."""
 

@@ -5,6 +5,7 @@
 # %% auto #0
 __all__ = [
     "default_generator",
+    "holes_in_segments",
     "is_profiling",
     "log_allocations",
     "on_failed_allocation",
@@ -60,6 +61,20 @@ def on_failed_allocation(callback: Callable[[], None]) -> None:
 
 
 # %% ../../nbs/source/03_compat/08_allocators.ipynb #9a474e0e
+_MIB = 2**20
+
+
+# %% ../../nbs/source/03_compat/08_allocators.ipynb #57511350
+def holes_in_segments(sizes: list[int]) -> int:
+    """What CUDA's caching allocator leaves unused beside lasting tensors of these `sizes`."""
+    if look_up("cuda.memory._snapshot")()["allocator_settings"]["expandable_segments"]:
+        return 0
+    # Tensors of 1 to 10 MiB share segments of 20. A larger one has its own, in steps of 2.
+    shared = sum(20 * _MIB % n // (20 * _MIB // n) for n in sizes if _MIB < n < 10 * _MIB)
+    return shared + sum(-n % (2 * _MIB) for n in sizes if n >= 10 * _MIB)
+
+
+# %% ../../nbs/source/03_compat/08_allocators.ipynb #bdc9d19c
 def stop_splitting_large_blocks() -> Callable[[], object] | None:
     """Set `max_split_size_mb` on CUDA's allocator, and return what undoes that.
 

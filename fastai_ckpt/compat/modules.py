@@ -26,6 +26,7 @@ __all__ = [
     "shared_store",
     "show_regions",
     "step_without_hooks",
+    "weights_of",
     "while_compiling",
 ]
 
@@ -251,6 +252,12 @@ def abort_collectives() -> None:
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #79b713b0
+def weights_of(optimizer: Any) -> list[Tensor]:
+    """The weights that an optimizer has now."""
+    return [each for group in getattr(optimizer, "param_groups", ()) for each in group["params"]]
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #19283f4d
 def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
     """The `step` of its class, beneath the wrapper that calls its hooks."""
     return type(optimizer).step.__wrapped__  # type: ignore[attr-defined,no-any-return]

@@ -60,6 +60,7 @@ from ..chunking.deferred import Outline, with_deferred_zeros
 from ..chunking.rows import Content
 from ..compat.dispatch import in_vmap, is_unobserved, no_torch_function
 from ..compat.interceptor import WriteWatch
+from ..compat.modules import weights_of
 from ..compat.observer import Substituting
 from ..compat.tensors import Layout, alias, base_of, copy_of, layout_of, version
 from ..errors import CheckpointError, RoundingWarning
@@ -220,7 +221,7 @@ def note_step(tensors: Iterable[Tensor]) -> None:
 # %% ../../nbs/source/07_graph/05_backward.ipynb #caa92d78
 def _before_torch_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     optimizers.add(optimizer)
-    note_step(weight for group in optimizer.param_groups for weight in group["params"])
+    note_step(weights_of(optimizer))
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #4ba5717c

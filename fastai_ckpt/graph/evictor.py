@@ -109,6 +109,7 @@ class Reservation:
     reserved_bytes: int = 0  # bytes that it will need, unseen
     withheld: int = 0  # of its limit, by other tensors than were allowed for; or less than those
     unforeseen: int = 0  # bytes that its step takes beyond what we count, as earlier ones showed
+    stepping_peak: int = 0  # at which the optimizer's step has passed the budget, if it has
     cap: float = math.inf  # what the device has for all passes
     room: float = math.inf  # the part of the limit that its step has left for it
     block: str = ""  # that the backward pass has come to
@@ -186,11 +187,11 @@ class Reservation:
 
 
 # %% ../../nbs/source/07_graph/03_evictor.ipynb #67ef82d8
-def needs_of(reservation: Reservation, block: str) -> Needs:
-    """What was measured for `block`, under the limit of `reservation`."""
+def needs_of(reservation: Reservation, block: str | None) -> Needs:
+    """What was measured for `block`, under the limit of `reservation`; if unknown, the most."""
     assert reservation.limit is not None
     by_block, otherwise = reservation.limit.step.needs
-    return by_block.get(block, otherwise)
+    return otherwise if block is None else by_block.get(block, otherwise)
 
 
 # %% ../../nbs/source/07_graph/03_evictor.ipynb #34d4c0d7
@@ -397,7 +398,8 @@ def insist(reservation: Reservation, need: float, spared: Spared = tuple) -> Non
     cause, fix = _cause(reservation, others)
     problem = f"This step can't keep {limit.name}, even with all dropped that can be: {cause}."
     if limit.budget is not None:
-        more = OBSERVED_MARGIN * excess * reservation.backend.fragmentation
+        room = OBSERVED_MARGIN * reservation.backend.fragmentation  # that each byte takes
+        more = max(room * excess, room * reservation.stepping_peak - limit.budget)
         least = math.ceil((limit.budget + more) * PLANNED_MARGIN)
         enough = format_size(least, round_up=True)
         raise BudgetError(f"{problem} Raise the budget to {enough} or more, or {fix}.", least)

@@ -53,6 +53,7 @@ class Cursor:
         self.trail: list[object] = []  # each operator, and each value that was read or saved
         self.boundaries: list[Boundary] = []  # passed so far
         self.presumed = False  # some of them were only expected, not seen
+        self.astray = False  # it has left its path, so `block` may not say what runs
         self._ahead: list[Boundary] = []  # the last one first
         self._on_detour: Callable[[], None] | None = None
         self._streams: dict[Backend, int] = {}
@@ -64,7 +65,7 @@ class Cursor:
 
     def enter(self, module_id: int, block: str, segment: int) -> None:
         """Note that the forward pass has come to a module."""
-        self.block, self.segment, self.block_start = block, segment, self.count
+        self.block, self.segment, self.block_start, self.astray = block, segment, self.count, False
         position = self.count + self.saves
         self.boundaries.append(Boundary(position, self.count, block, segment, module_id))
 
@@ -85,7 +86,7 @@ class Cursor:
 
     def detour(self) -> None:
         """The forward pass has gone another way."""
-        on_detour, self._ahead, self._on_detour = self._on_detour, [], None
+        on_detour, self._ahead, self._on_detour, self.astray = self._on_detour, [], None, True
         if on_detour is not None:
             on_detour()
 

@@ -380,7 +380,8 @@ class Tape:
             _release(() if self.skipping else self.storages.current.values())
         if (reservation := self.reservation).evicting:
             reservation.position = cursor.count
-            make_room(reservation, reservation.scaled(needs_of(reservation, cursor.block).forward))
+            needs = needs_of(reservation, None if cursor.astray else cursor.block)
+            make_room(reservation, reservation.scaled(needs.forward))
         cursor.trail.append(operator)
         freed, place = len(self.storages.freed), cursor.count - cursor.block_start
         return Op(operator, cursor.count, cursor.block, freed, place)

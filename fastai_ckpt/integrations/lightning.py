@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from ..compat.modules import children_of, compiled_call
 from ..compat.patches import wrap_method
-from ..measure.workload import measure_optimizer, torch_state
+from ..measure.workload import measure_optimizer
 from ..optimizers.offload import offloads_of
 from ..planning.cost_model import OptimizerMemory
 from ..runtime.checkpointer import decline, expect_state
@@ -61,9 +61,14 @@ class GradientCheckpointCallback(LoopCallback, Callback):
         needs = max(kinds, key=lambda each: each.state)
         # Each steps only its own weights, so the greediest's needs are a guess for the rest.
         guessed = any(each.guessed or each.state < needs.state for each in kinds)
-        groups = sum(each.groups for each in kinds)
-        needs = replace(needs, guessed=guessed, groups=groups, offloads=offloads_of(optimizers))
-        return replace(needs, present=lambda: [t for each in optimizers for t in torch_state(each)])
+        return replace(
+            needs,
+            present=lambda: [tensor for each in kinds for tensor in each.present()],
+            weights=lambda: [weight for each in kinds for weight in each.weights()],
+            guessed=guessed,
+            offloads=offloads_of(optimizers),
+            groups=sum(each.groups for each in kinds),
+        )
 
     def on_fit_start(self, trainer: Trainer, module: LightningModule) -> None:
         def load(_: object, checkpoint: dict[str, Any]) -> None:

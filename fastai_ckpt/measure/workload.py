@@ -33,12 +33,13 @@ from fastai_ckpt.compat.modules import (
     in_data_parallel,
     parameters_of,
     sharded_units,
+    weights_of,
 )
 
 from ..backends.base import Backend
 from ..backends.instruments import Residents
 from ..backends.registry import HOST, backend_of, backends_of
-from ..compat.dispatch import no_torch_function
+from ..compat.dispatch import no_torch_function, observed
 from ..compat.private import check_torch
 from ..compat.tensors import bytes_of, has_gradient_hooks, tensor_leaves
 from ..graph.backward import optimizers
@@ -105,28 +106,37 @@ def _gathered_bytes(workload: "Workload") -> int:
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #d7879963
-def _optimizer_bytes(workload: "Workload", training: list[Tensor]) -> tuple[int, int, int]:
-    """The optimizer's state on the device, its workspace there, and its state on the host."""
+def _learns(weight: Tensor) -> bool:
+    """A frozen weight keeps the gradient that it has, and fastai keeps stepping it."""
+    return weight.requires_grad or weight.grad is not None
+
+
+# %% ../../nbs/source/10_measure/06_workload.ipynb #88547696
+def _optimizer_bytes(workload: "Workload", weights: list[Tensor]) -> tuple[int, int, int]:
+    """The state of `weights` on the device, their workspace there, and their state on the host."""
     here, needs = workload.bytes_here, workload.loop.optimizer
+    training = list(dict.fromkeys(filter(_learns, weights)))
     trained, largest = here(training), max((here([each]) for each in training), default=0)
-    # What is on the host comes back unless a plan needs it there, a frozen weight's state too.
-    away = any(each.away for each in needs.offloads)
-    seen = bytes_of(needs.present()) if away else 0
-    state = max(round(needs.state * trained), workload.state_bytes(), seen)
+    # What is on the host comes back unless a plan needs it there.
+    count = bytes_of if any(each.away for each in needs.offloads) else here
+    resting = count(optimizer_state([each for each in weights if not _learns(each)]))
+    copies = needs.copies * here(weights)
+    state = max(round(needs.state * trained) + resting + copies, count(workload.state()))
     if not workload.state_on_host:
         return state, round(needs.workspace * largest + needs.together * trained), 0
-    bundles = sorted(map(here, in_bundles(list(dict.fromkeys(training)))), reverse=True)
+    bundles = sorted(map(here, in_bundles(training)), reverse=True)
     stepping = needs.workspace * largest + needs.together * sum(bundles[:1])
-    return 0, round(stepping + needs.state * sum(bundles[:IN_FLIGHT])), state
+    return copies, round(stepping + needs.state * sum(bundles[:IN_FLIGHT])), state - copies
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #4b63d593
 def _static_memory(workload: "Workload") -> StaticMemory:
     here, loop, inputs = workload.bytes_here, workload.loop, workload.inputs
+    stepped = loop.optimizer.weights() or workload.parameters
+    training = list(filter(_learns, workload.parameters))
+    all_training = [*training, *filter(_learns, stepped)]
     # `functional_call` can substitute weights that are no leaves.
-    gradients = [p.grad for p in workload.parameters if p.is_leaf and p.grad is not None]
-    # A frozen weight keeps the gradient that it has, and fastai keeps stepping it.
-    training = [p for p in workload.parameters if p.requires_grad or p.grad is not None]
+    gradients = [p.grad for p in all_training if p.is_leaf and p.grad is not None]
     own = workload.parameters + buffers_of(workload.modules)
     weights, batch, trained = here(own), here(inputs), here(training)
     parallel = any(isinstance(each, DistributedDataParallel) for each in workload.modules)
@@ -135,10 +145,10 @@ def _static_memory(workload: "Workload") -> StaticMemory:
     counted = [*own, *inputs, *workload.state()]
     others = here([*counted, *loop.others()]) - here(counted)
     present = weights + here(gradients) + workload.state_bytes() + batch
-    state, stepping, on_host = _optimizer_bytes(workload, training)
+    state, stepping, on_host = _optimizer_bytes(workload, stepped)
     return StaticMemory(
         weights=weights,
-        gradients=trained + buckets,
+        gradients=here(all_training) + buckets,
         optimizer=state,
         batch=math.ceil(batch * (_BATCHES_IN_A_LEARNER if workload.in_loop else 1)) + replaced,
         other=max(workload.allocated - present - buckets, others) + _gathered_bytes(workload),
@@ -212,15 +222,15 @@ class Workload:
     def has_stepped(self) -> bool:
         """Whether any optimizer that we know of has stepped these weights."""
         ours = set(map(id, self.parameters))
-        groups = [group["params"] for each in list(optimizers) for group in each.param_groups]
-        return any(id(weight) in ours for group in groups for weight in group)
+        return any(id(weight) in ours for each in list(optimizers) for weight in weights_of(each))
 
     def offload_state(self) -> None:
         """Send the optimizer's state to the host, if it can go."""
         if self.backend.link and not all(each.wanted for each in self.loop.optimizer.offloads):
-            self.allocated, self.state_on_host = self.allocated - self.state_bytes(), True
+            before, self.state_on_host = self.state_bytes(), True
             for each in self.loop.optimizer.offloads:
                 each.start()
+            self.allocated -= before - self.state_bytes()
 
     def capacity(self, static: StaticMemory) -> int:
         """All that the device has for our tensors, those that exist already included."""
@@ -268,7 +278,7 @@ def _without_unreached(static: StaticMemory, workload: Workload, costs: CostMode
 def certain_memory(workload: Workload, costs: CostModel | None = None) -> StaticMemory:
     """The static memory of `workload`, less what is only expected. `costs` are of its step."""
     needs, workload = workload.loop.optimizer, copy.copy(workload)
-    needs = replace(needs, together=needs.together / needs.groups)
+    needs = replace(needs, together=needs.together / needs.groups, weights=list)
     workload.loop = replace(workload.loop, optimizer=needs)
     static, here = workload.static_memory(), workload.bytes_here
     if costs is not None and workload.backend.measures:
@@ -321,21 +331,22 @@ def measure_optimizer(
         ]
         for weight in weights:
             weight.grad = torch.ones_like(weight)
-        twin = twin_of(optimizer, weights)
-        twin.step()
-        workspace = max(bench.cost_of(twin.step).peak for _ in range(_STEPS))
+        with observed():  # its state may be a subclass that has no memory of its own
+            (twin := twin_of(optimizer, weights)).step()
+            workspace = max(bench.cost_of(twin.step).peak for _ in range(_STEPS))
         kinds.add(type(twin).__module__)
         return bytes_of(state_of(twin)) / weights[0].nbytes, workspace / weights[0].nbytes
 
-    present, kinds = functools.partial(state_of, optimizer), set[str]()
+    present, weights = (functools.partial(each, optimizer) for each in (state_of, weights_of))
+    guess, kinds = OptimizerMemory(present=present, weights=weights, guessed=True), set[str]()
     check_torch()
     if pairs := getattr(optimizer, "defaults", {}).get("history_size"):  # L-BFGS adds them slowly
-        return OptimizerMemory(2 * pairs + 6, present=present, guessed=True)
+        return replace(guess, state=2 * pairs + 6)
     try:
         with torch.random.fork_rng(devices=[]):
             tried = on_bench(HOST, lambda bench: [try_twin(*n, bench) for n in _TRIALS], Progress())
     except Exception:  # an optimizer of the user's own may want anything
-        return OptimizerMemory(present=present, guessed=True)
+        return guess
     (state, for_two), (_, for_three), (_, for_tall) = tried
     together = max(for_three - for_two, 0)
     needs = state / 2, max(for_two - 2 * together, 0), together
@@ -343,4 +354,4 @@ def measure_optimizer(
     guessed = not all(kind.startswith(("torch.", "fastai.")) for kind in kinds)
     guessed |= abs(for_tall - for_two) > 0.1  # its needs depend on a weight's shape, as Muon's do
     offloads, groups = offloads_of([optimizer]), len(optimizer.param_groups)
-    return OptimizerMemory(state, workspace, together, present, guessed, offloads, groups)
+    return OptimizerMemory(state, workspace, together, present, guessed, offloads, groups, weights)

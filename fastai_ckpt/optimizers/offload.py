@@ -27,7 +27,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from ..backends.host import Lane, host_bytes
 from ..backends.registry import backend_for
-from ..compat.modules import first_after_step, step_without_hooks
+from ..compat.modules import first_after_step, step_without_hooks, weights_of
 from ..compat.tensors import is_dense, layout_of, on_storage, tensors_sharing
 
 # %% ../../nbs/source/06_optimizers/00_offload.ipynb #fc4fa2bb
@@ -173,7 +173,7 @@ class StateOffload:
 
     def weights(self) -> list[Tensor]:
         """All that the optimizer steps."""
-        raise NotImplementedError
+        return weights_of(self.optimizer)
 
     def _wrap_step(self) -> None:
         raise NotImplementedError
@@ -238,11 +238,8 @@ class TorchOffload(StateOffload):
         if not re.fullmatch(r"torch\.optim\.(?!lbfgs).*", getattr(step, "__module__", "")):
             return False
         groups = optimizer.param_groups
-        ordinary = all(type(w) is nn.Parameter for group in groups for w in group["params"])
+        ordinary = all(type(weight) is nn.Parameter for weight in weights_of(optimizer))
         return ordinary and not any(g.get("capturable") or g.get("differentiable") for g in groups)
-
-    def weights(self) -> list[Tensor]:
-        return [weight for group in self.optimizer.param_groups for weight in group["params"]]
 
     def _wrap_step(self) -> None:
         self._hidden = {}

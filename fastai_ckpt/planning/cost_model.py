@@ -223,6 +223,8 @@ class OptimizerMemory:
     # The means to move its state to the host, if it has them: see optimizers/offload.py.
     offloads: list[Any] = field(default_factory=list, compare=False)
     groups: int = 1  # of weights. It steps one after the other, so `together` may be too much
+    weights: Callable[[], list[Any]] = field(default=list, compare=False)  # if they are known
+    copies: int = 0  # of all those, which it holds besides and can't move, as Lookahead does
 
 
 # %% ../../nbs/source/09_planning/01_cost_model.ipynb #05e8602b

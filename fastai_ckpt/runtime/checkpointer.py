@@ -33,6 +33,7 @@ from fastai_ckpt.compat.modules import (
     parameters_of,
     sharded_units,
     show_regions,
+    weights_of,
 )
 from fastai_ckpt.runtime.step import (
     COMPILED_WHOLE,
@@ -208,9 +209,9 @@ def _loop_with(optimizer: Any, strategy: Strategy) -> "weakref.WeakKeyDictionary
     optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
-    needs = measure_optimizer(optimizer)
+    needs, proxy = measure_optimizer(optimizer), weakref.proxy(optimizer)
     expect_state(strategy, needs.offloads, closures=True)
-    needs = replace(needs, present=functools.partial(torch_state, weakref.proxy(optimizer)))
+    needs = replace(needs, present=lambda: torch_state(proxy), weights=lambda: weights_of(proxy))
     return weakref.WeakKeyDictionary({optimizer: Loop(needs, includes_loss=False)})
 
 

@@ -152,6 +152,7 @@ class Controller:
         self.entries: list[Entry] = []  # the one that was used last comes first
         self.deferral = NOTHING  # chosen before the first pass
         self.unforeseen = 0  # bytes that each pass has to leave free
+        self.stepping_peak = 0  # of the last step of the optimizer that passed the budget
         self.wanted: set[PlanKey] = set()  # their next passes are to be measured
         self._recent: deque[Outcome] = deque([Outcome()], maxlen=_RECENT)
         self._wary = self._patience = 0  # ordinary passes until it is steady again; and in all

@@ -109,7 +109,8 @@ def _reservation_for(
     if limit.budget is not None:
         reservation.withheld = _withheld(limit.step, workload)
         squeezed = allowance(reservation, others) < limit.step.least  # by what no plan knew of
-        if squeezed and scheduler.strategy.offload:
+        reservation.stepping_peak = scheduler.controller.stepping_peak
+        if (squeezed or reservation.stepping_peak) and scheduler.strategy.offload:
             workload.offload_state()
             reservation.withheld = _withheld(limit.step, workload)
     if limit.watches_device:

@@ -17,7 +17,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
 
 from ..backends.instruments import Meter
 from ..compat.autograd import after_backward, graph_task, in_backward
-from ..compat.modules import buffers_of
+from ..compat.modules import buffers_of, weights_of
 from ..errors import BudgetError
 from ..graph.checksums import verify_now
 from ..graph.evictor import Reservation, allowance, waiting_for
@@ -27,8 +27,11 @@ from ..measure.workload import Workload
 from ..sizes import format_size
 from .controller import Controller
 
-
 # %% ../../nbs/source/13_runtime/02_peaks.ipynb #6d015a76
+_NAME_IT = " Or pass it to us as optimizer=, so that its state can wait on the host."
+
+
+# %% ../../nbs/source/13_runtime/02_peaks.ipynb #02ca1ad8
 def _meter_for(workload: Workload) -> Meter:
     """A meter for steps like `workload`. It keeps neither the batch nor a buffer alive."""
     references, state = [], workload.state
@@ -62,7 +65,7 @@ def _hear_of_steps() -> "weakref.WeakSet[PeakCheck]":
 
     def after_step(optimizer: Optimizer, *_: object) -> None:
         for check in () if in_backward() else list(checks):
-            if any(id(w) in check.weights for g in optimizer.param_groups for w in g["params"]):
+            if not check.weights.isdisjoint(map(id, weights_of(optimizer))):
                 check.after_step()
 
     checks = weakref.WeakSet[PeakCheck]()
@@ -81,6 +84,7 @@ class PeakCheck:
         self._budget = 0  # of that one, until the next forward pass
         self._searched: set[Hashable] = set()
         self.weights: set[int] = set()  # their ids
+        self._could_offload = False  # the optimizer's state, if we had been given the optimizer
         _hear_of_steps().add(self)
 
     def begin(
@@ -93,7 +97,9 @@ class PeakCheck:
             if kind != self._kind:
                 self._meter, self._kind = _meter_for(workload), kind
                 self.weights = set(map(id, workload.parameters))
+                self._could_offload = bool(workload.backend.link) and not workload.in_loop
             self._lap(budget)
+            self._meter.erased_peak = 0
         self._peak, self._budget = so_far, 0
         self._meter.begin(workload.inputs)
 
@@ -117,9 +123,11 @@ class PeakCheck:
     def after_step(self) -> None:
         """One of the optimizers has stepped, after a backward pass that was checked."""
         if (budget := self._budget) and (peak := self._lap(budget)) > budget:
+            self._controller.stepping_peak = peak
             self._warn(
                 "The optimizer's step passed the budget, and has nothing to checkpoint: it took "
-                f"{format_size(peak, round_up=True)} of {format_size(budget)}."
+                f"{format_size(peak, round_up=True)} of {format_size(budget)}. Raise the budget, "
+                f"or use a fused or an 8-bit optimizer.{_NAME_IT * self._could_offload}"
             )
 
     def _lap(self, budget: int) -> int:
@@ -129,12 +137,17 @@ class PeakCheck:
         if self._checked == (task := graph_task()):  # it is another pass of the same step
             return
         peak, self._peak, self._checked = max(self._peak, self._lap(budget)), 0, task
-        self._budget = budget
+        self._budget, erased, self._meter.erased_peak = budget, self._meter.erased_peak, 0
         if excused:
             return
         if peak > budget:
             verify_now()  # wrong gradients matter more
             self._tighten(reservation, peak, budget)
+        elif erased > budget:  # it has a plan by now, so there is nothing to tighten
+            self._warn(
+                "A step passed its budget before it had a plan: it took "
+                f"{format_size(erased, round_up=True)} of {format_size(budget)}."
+            )
         elif peak + self._controller.unforeseen > budget:  # it has needed that room
             self._controller.be_wary()
 

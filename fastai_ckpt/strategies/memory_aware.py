@@ -45,7 +45,7 @@ from ..margins import HEADROOM, OF_FREE_MEMORY
 from ..measure.full_device import too_large
 from ..measure.workload import Workload, certain_memory
 from ..planning.advice import refuse_budget, refuse_ratio, ways_within
-from ..planning.cost_model import CostModel
+from ..planning.cost_model import CostModel, StaticMemory
 from ..planning.forecast import Forecast, describe_peaks, describe_step
 from ..planning.progress import Progress
 from ..planning.search import relaxed
@@ -111,6 +111,13 @@ def _room_on_device(forecast: Forecast, capacity: int) -> int:
     """What a step may take of a device that has `capacity`, without the evictor acting."""
     free = capacity - forecast.static.resident - forecast.step.survivor_bytes
     return int((1 - HEADROOM) * OF_FREE_MEMORY * free / forecast.fragmentation)
+
+
+# %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #592dfed3
+def _holes(workload: Workload, static: StaticMemory) -> int:
+    """What the allocator leaves unused beside the weights, their gradients and their state."""
+    holes = workload.backend.holes([workload.bytes_here([p]) for p in set(workload.parameters)])
+    return holes * (static.weights + static.gradients + static.optimizer) // (static.weights or 1)
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #ea89afa7
@@ -181,7 +188,8 @@ def _fit_device(
     if crowded := plan is None or forecast.step_peak(plan.profile) > room:
         plan, warning = within_room(forecast, room, progress), ""
     assert plan is not None
-    if max(forecast.step_peak(plan.profile), forecast.static.stepping) > room:
+    need = max(forecast.step_peak(plan.profile), forecast.static.stepping)
+    if need > _room_on_device(forecast, capacity - _holes(workload, forecast.static)):
         if twin := _with_state_on_host(strategy, workload):
             roomier = replace(forecast, static=twin.static_memory())
             if roomier.static.on_host > _WORTH_MOVING * capacity:

@@ -23,6 +23,7 @@ from fastai.torch_core import to_device
 from torch import Tensor
 
 from ...backends.registry import backend_of
+from ...compat.modules import weights_of
 from ...compat.patches import wrap_method
 from ...graph.backward import note_step, optimizers, pending, step_watchers
 from ...measure.workload import measure_optimizer, torch_state, torch_twin
@@ -55,9 +56,6 @@ def _twin(optimizer: Any, weights: list[Tensor]) -> Any:
 # %% ../../../nbs/source/17_integrations/fastai/00_optimizers.ipynb #f12958d8
 class _FastaiOffload(StateOffload):
     """fastai's own step takes one weight at a time, and skips those without a gradient."""
-
-    def weights(self) -> list[Tensor]:
-        return [weight for group in self.optimizer.param_lists for weight in group]
 
     def _wrap_step(self) -> None:
         wrap_method(self.optimizer, "step", self._around)
@@ -95,8 +93,10 @@ def loaded_on_host(optimizer: Any, device: torch.device) -> None:
 # %% ../../../nbs/source/17_integrations/fastai/00_optimizers.ipynb #a15a0463
 def measure_fastai_optimizer(optimizer: Any) -> OptimizerMemory:
     """The needs of a learner's optimizer; Adam's, if it can't be copied."""
-    needs = measure_optimizer(optimizer, _twin, state_of)
-    return replace(needs, offloads=fastai_offloads(optimizer))
+    needs, slow = measure_optimizer(optimizer, _twin, state_of), isinstance(optimizer, Lookahead)
+    return replace(
+        needs, state=needs.state - slow, copies=slow, offloads=fastai_offloads(optimizer)
+    )
 
 
 # %% ../../../nbs/source/17_integrations/fastai/00_optimizers.ipynb #538d4e66
@@ -109,7 +109,7 @@ def announce_steps(lasting: bool = False) -> None:
     @functools.wraps(step)
     def announced(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
         optimizers.add(self)
-        note_step(weight for group in self.param_lists for weight in group)
+        note_step(weights_of(self))
         if not (lasting or pending) and getattr(Optimizer.step, "__wrapped__", None) is step:
             Optimizer.step = step
         return step(self, *args, **kwargs)
