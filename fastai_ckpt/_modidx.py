@@ -1682,6 +1682,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                    'fastai_ckpt/graph/values.py'),
                                           'fastai_ckpt.graph.values.Blank.nbytes': ( 'source/07_graph/values.html#blank.nbytes',
                                                                                      'fastai_ckpt/graph/values.py'),
+                                          'fastai_ckpt.graph.values.Blank.zeros': ( 'source/07_graph/values.html#blank.zeros',
+                                                                                    'fastai_ckpt/graph/values.py'),
                                           'fastai_ckpt.graph.values.Kept': ( 'source/07_graph/values.html#kept',
                                                                              'fastai_ckpt/graph/values.py'),
                                           'fastai_ckpt.graph.values.Moved': ( 'source/07_graph/values.html#moved',

@@ -371,6 +371,11 @@ class Blank(NamedTuple):
         dtype, _, size, stride = self.layout
         return torch.empty_strided(size, stride, dtype=dtype, device=self.device)
 
+    def zeros(self) -> Tensor:
+        """The same, with zeros in all of its storage, where its elements may overlap."""
+        (tensor := self.make()).untyped_storage().fill_(0)
+        return tensor
+
 
 # %% ../../nbs/source/07_graph/02_values.ipynb #c19bfd77
 def resolve(items: Iterable[Any], bases: dict[Value, Tensor]) -> list[Any]:

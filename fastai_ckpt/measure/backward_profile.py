@@ -246,14 +246,14 @@ def _stand_in(save: Save) -> Tensor:
     if save.tensor is not None:
         return zeros_like(save.tensor) if is_freed(save.tensor) else save.tensor.detach()
     if save.blank is not None:
-        return save.blank.make().zero_()
+        return save.blank.zeros()
     assert save.value is not None and save.layout is not None
     content: Content | None = save.value.borrowed() if save.value.borrowed else None
     if content is not None and layout_of(content.tensor) == save.layout:
         return content.tensor
     if (kept := save.value.store.tensor) is not None:
         return save.value.view(kept, save.layout)
-    return Blank(save.layout, save.value.backend.device).make().zero_()
+    return Blank(save.layout, save.value.backend.device).zeros()
 
 
 # %% ../../nbs/source/10_measure/02_backward_profile.ipynb #0382019b

@@ -136,7 +136,7 @@ def _zeros_for(value: Value) -> Tensor:
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #768bfe21
 def zeros_like(tensor: Tensor) -> Tensor:
     """Zeros with the strides of `tensor`, which need not have any memory."""
-    return Blank(layout_of(tensor), tensor.device).make().zero_()
+    return Blank(layout_of(tensor), tensor.device).zeros()
 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #85f6768f
