@@ -2379,6 +2379,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                  'fastai_ckpt/measure/workload.py'),
                                               'fastai_ckpt.measure.workload._static_memory': ( 'source/10_measure/workload.html#_static_memory',
                                                                                                'fastai_ckpt/measure/workload.py'),
+                                              'fastai_ckpt.measure.workload._stepped': ( 'source/10_measure/workload.html#_stepped',
+                                                                                         'fastai_ckpt/measure/workload.py'),
                                               'fastai_ckpt.measure.workload._without_unreached': ( 'source/10_measure/workload.html#_without_unreached',
                                                                                                    'fastai_ckpt/measure/workload.py'),
                                               'fastai_ckpt.measure.workload.certain_memory': ( 'source/10_measure/workload.html#certain_memory',

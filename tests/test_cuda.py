@@ -310,6 +310,47 @@ def test_planning_hides_no_peak_from_the_check_of_the_budget():
         fit_within(400 * MB, novel)
 
 
+def test_a_steady_pass_cuts_a_convolution_that_it_will_not_replay():
+    layers = nn.Conv2d(64, 64, 3, padding=1).requires_grad_(False), nn.AvgPool2d(8), convnet(2, 4)
+    layers[2][0] = nn.Conv2d(64, 4, 1)
+    model = CheckpointModule(nn.Sequential(*layers).cuda(), "min")
+    x, peaks = torch.zeros(16, 64, 128, 128, device="cuda"), []
+    for _ in range(4):
+        torch.cuda.reset_peak_memory_stats()
+        loss_of(model(x)).backward()
+        peaks.append(torch.cuda.max_memory_allocated())
+    assert max(peaks[2:]) < 1.02 * peaks[1]
+
+
+def test_a_plan_does_not_count_garbage():
+    def planned_peak(garbage):
+        learn = learner(GradientCheckpointCallback())
+        gc.collect()
+        (cycle := [torch.empty(garbage, dtype=torch.uint8, device="cuda")]).append(cycle)
+        gc.collect()  # which makes it old, as a fit's leavings are
+        del cycle
+        learn.fit(1)
+        return learn.gradient_checkpoint.plan.peak_bytes
+
+    assert planned_peak(200 * MB) < planned_peak(0) + 20 * MB
+
+
+@pytest.mark.parametrize("budget", [1000 * MB, 1250 * MB])
+def test_a_budget_that_a_step_has_kept_is_not_refused_on_an_estimate(budget, monkeypatch):
+    monkeypatch.setattr(transformers.masking_utils, "find_packed_sequence_indices", lambda _: None)
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4}
+    config = transformers.LlamaConfig(vocab_size=50_000, num_attention_heads=8, **sizes)
+    config.update({"tie_word_embeddings": True, "use_cache": False})
+    texts = [torch.zeros(length, dtype=torch.long) for length in (4096, 4096, 3900, 4096)]
+    data = [{"input_ids": text, "labels": text} for text in texts]
+    options = {"per_device_train_batch_size": 1, "save_strategy": "no", "disable_tqdm": True}
+    arguments = transformers.TrainingArguments("out", max_steps=4, bf16=True, **options)
+    callback = for_transformers.GradientCheckpointCallback(budget)
+    model = transformers.LlamaForCausalLM(config)
+    transformers.Trainer(model, arguments, train_dataset=data, callbacks=[callback]).train()
+    assert callback.history.peak_bytes.max() <= budget
+
+
 def assert_autocast_is_off():
     assert not torch.is_autocast_enabled("cuda")
     torch.autocast_increment_nesting()

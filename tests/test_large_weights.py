@@ -295,6 +295,20 @@ def test_an_optimizer_s_own_weights_are_counted(kind, highest):
     assert highest() <= ours.plan.peak_bytes <= ours.plan.budget
 
 
+@pytest.mark.parametrize("holds", ["fewer", "more"])
+def test_only_weights_of_both_the_model_and_the_optimizer_will_have_state(holds):
+    model, idle = wide(), deep(depth=48, width=128)
+    weights = (
+        model[0].parameters() if holds == "fewer" else [*model.parameters(), *idle.parameters()]
+    )
+    optimizer = torch.optim.Adam(weights)
+    budget = tight(model) + 4 * nbytes(model.parameters()) * (holds == "more")
+    wrapped = CheckpointModule(model, budget, optimizer=optimizer)
+    loss_of(wrapped(batch())).backward()
+    optimizer.step()
+    assert not on_host(state_of(optimizer))
+
+
 def test_the_state_of_a_network_whose_turn_is_over_is_counted(highest):
     class InTurns(lightning.LightningModule):
         def __init__(self):

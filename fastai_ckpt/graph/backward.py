@@ -303,7 +303,7 @@ def _fetch_with_room(save: Save, value: Value) -> Tensor:
         base = save.backward.rebuild(value, evictor=reservation)
     if reservation.limit is not None:
         need = reservation.scaled(needs_of(reservation, save.block).backward)
-        insist(reservation, need, lambda: (value,))
+        insist(reservation, need, lambda: (value,), at_most=True)
     return base
 
 

@@ -388,12 +388,18 @@ def _cause(reservation: Reservation, others: list[Reservation]) -> tuple[str, st
 
 
 # %% ../../nbs/source/07_graph/03_evictor.ipynb #1edb7895
-def insist(reservation: Reservation, need: float, spared: Spared = tuple) -> None:
-    """Make room for `need` bytes, or say why the step can't keep its limit."""
+def insist(
+    reservation: Reservation, need: float, spared: Spared = tuple, at_most: bool = False
+) -> None:
+    """Make room for `need` bytes, or say why the step can't keep its limit.
+
+    If it needs that `at_most`, a lone pass is tried, since its peak is compared with the budget.
+    """
     if not (excess := make_room(reservation, need, spared)) or (limit := reservation.limit) is None:
         return
     others = reservation.others()
-    if limit.aim and not (others or reservation.reserved_bytes):
+    may_fit = at_most and limit.budget is not None and excess <= need
+    if (limit.aim or may_fit) and not (others or reservation.reserved_bytes):
         return
     cause, fix = _cause(reservation, others)
     problem = f"This step can't keep {limit.name}, even with all dropped that can be: {cause}."

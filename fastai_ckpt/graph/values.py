@@ -425,12 +425,12 @@ class Op:
     chunk_bytes: int = 0  # if it ran on a few rows at a time
     temporary_bytes: int = 0  # if it is a custom function: the peak of the results inside it
     seconds: float = 0.0
-    watched: bool = False  # a steady pass has to record it, since work is deferred just before it
+    watched: bool = False  # a steady pass has to record it: it runs in chunks, or begins deferring
     tried: bool = False  # it was run a second time, to see whether it repeats
 
     def run_in_chunks(self, substitute: Substitute) -> None:
         """Have `substitute` run it, now and in any replay."""
-        whole = self.operator.func
+        whole, self.watched = self.operator.func, True
         self.func = lambda *args: substitute(whole, args, {})
 
     def call(self, bases: dict[Value, Tensor]) -> Any:

@@ -112,15 +112,22 @@ def _learns(weight: Tensor) -> bool:
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #88547696
-def _optimizer_bytes(workload: "Workload", weights: list[Tensor]) -> tuple[int, int, int]:
-    """The state of `weights` on the device, their workspace there, and their state on the host."""
+def _stepped(workload: "Workload") -> list[Tensor]:
+    """The weights that the optimizer will step after this pass, as far as we know."""
+    own, weights = set(map(id, workload.parameters)), workload.loop.optimizer.weights()
+    weights = [each for each in weights if id(each) in own] or weights or workload.parameters
+    return list(dict.fromkeys(filter(_learns, weights)))
+
+
+# %% ../../nbs/source/10_measure/06_workload.ipynb #d7dabd98
+def _optimizer_bytes(workload: "Workload", training: list[Tensor]) -> tuple[int, int, int]:
+    """The optimizer's state on the device, its workspace there, and its state on the host."""
     here, needs = workload.bytes_here, workload.loop.optimizer
-    training = list(dict.fromkeys(filter(_learns, weights)))
     trained, largest = here(training), max((here([each]) for each in training), default=0)
     # What is on the host comes back unless a plan needs it there.
     count = bytes_of if any(each.away for each in needs.offloads) else here
-    resting = count(optimizer_state([each for each in weights if not _learns(each)]))
-    copies = needs.copies * here(weights)
+    resting = count(optimizer_state(list({*needs.weights()} - {*training})))
+    copies = needs.copies * here(needs.weights())
     state = max(round(needs.state * trained) + resting + copies, count(workload.state()))
     if not workload.state_on_host:
         return state, round(needs.workspace * largest + needs.together * trained), 0
@@ -132,11 +139,9 @@ def _optimizer_bytes(workload: "Workload", weights: list[Tensor]) -> tuple[int, 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #4b63d593
 def _static_memory(workload: "Workload") -> StaticMemory:
     here, loop, inputs = workload.bytes_here, workload.loop, workload.inputs
-    stepped = loop.optimizer.weights() or workload.parameters
-    training = list(filter(_learns, workload.parameters))
-    all_training = [*training, *filter(_learns, stepped)]
+    training, stepped = list(filter(_learns, workload.parameters)), _stepped(workload)
     # `functional_call` can substitute weights that are no leaves.
-    gradients = [p.grad for p in all_training if p.is_leaf and p.grad is not None]
+    gradients = [p.grad for p in training + stepped if p.is_leaf and p.grad is not None]
     own = workload.parameters + buffers_of(workload.modules)
     weights, batch, trained = here(own), here(inputs), here(training)
     parallel = any(isinstance(each, DistributedDataParallel) for each in workload.modules)
@@ -148,7 +153,7 @@ def _static_memory(workload: "Workload") -> StaticMemory:
     state, stepping, on_host = _optimizer_bytes(workload, stepped)
     return StaticMemory(
         weights=weights,
-        gradients=here(all_training) + buckets,
+        gradients=here(training + stepped) + buckets,
         optimizer=state,
         batch=math.ceil(batch * (_BATCHES_IN_A_LEARNER if workload.in_loop else 1)) + replaced,
         other=max(workload.allocated - present - buckets, others) + _gathered_bytes(workload),
@@ -278,7 +283,7 @@ def _without_unreached(static: StaticMemory, workload: Workload, costs: CostMode
 def certain_memory(workload: Workload, costs: CostModel | None = None) -> StaticMemory:
     """The static memory of `workload`, less what is only expected. `costs` are of its step."""
     needs, workload = workload.loop.optimizer, copy.copy(workload)
-    needs = replace(needs, together=needs.together / needs.groups, weights=list)
+    needs = replace(needs, together=needs.together / needs.groups)
     workload.loop = replace(workload.loop, optimizer=needs)
     static, here = workload.static_memory(), workload.bytes_here
     if costs is not None and workload.backend.measures:

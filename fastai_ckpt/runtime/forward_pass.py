@@ -68,6 +68,7 @@ from ..graph.recording import Recording, close, drop_all, seal
 from ..graph.schedule import ROOMY, Measured, Schedule
 from ..graph.tape import Tape, UndoLog
 from ..graph.writes import copy_held_snapshots
+from ..margins import PEAK_MARGIN
 from ..measure.workload import Workload
 from ..planning.forecast import Forecast
 from ..planning.progress import Progress
@@ -83,7 +84,10 @@ def _withheld(step: Measured, workload: Workload) -> int:
     if not workload.allocated:  # no allocator tells us, but the optimizer's state may grow
         return max(workload.state_bytes() - step.state, 0)
     missing = min(workload.missing_gradients(), step.gradients)  # hooks may free them
-    return max(workload.allocated + missing - step.resident, -step.state * workload.state_on_host)
+    more = workload.allocated + missing - step.resident
+    if more > 0:  # the allocator rounds up the optimizer's state, for which the plan has a margin
+        return max(more - int((PEAK_MARGIN - 1) * step.resident), 0)
+    return max(more, -step.state * workload.state_on_host)
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #1a2c11c3
@@ -162,7 +166,7 @@ def take_shortcuts(tape: Tape) -> None:
 def before_waiting(reservation: Reservation) -> None:
     """Make room for the loss, and for the backward pass until it first asks for an activation."""
     if reservation.evicting:
-        insist(reservation, reservation.scaled(needs_of(reservation, "").backward))
+        insist(reservation, reservation.scaled(needs_of(reservation, "").backward), at_most=True)
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #648f00db

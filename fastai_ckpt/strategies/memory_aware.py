@@ -15,6 +15,7 @@ __all__ = [
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #33eae317
 import copy
+import gc
 import itertools
 import math
 import numbers
@@ -182,14 +183,14 @@ def _fit_device(
 ) -> _Fitted:
     """The same for a ratio or an aim, or for what the device holds if that is less."""
     limit, capacity = strategy.limit(forecast, None), workload.capacity(forecast.static)
-    room, plan, warning = _room_on_device(forecast, capacity), None, ""
+    usable = capacity - _holes(workload, forecast.static)
+    room, plan, warning = _room_on_device(forecast, usable), None, ""
     if limit.strict or limit.nbytes - forecast.gradients_to_come[0] <= room:
         plan, warning = strategy.choose(forecast, progress)
     if crowded := plan is None or forecast.step_peak(plan.profile) > room:
         plan, warning = within_room(forecast, room, progress), ""
     assert plan is not None
-    need = max(forecast.step_peak(plan.profile), forecast.static.stepping)
-    if need > _room_on_device(forecast, capacity - _holes(workload, forecast.static)):
+    if max(forecast.step_peak(plan.profile), forecast.static.stepping) > room:
         if twin := _with_state_on_host(strategy, workload):
             roomier = replace(forecast, static=twin.static_memory())
             if roomier.static.on_host > _WORTH_MOVING * capacity:
@@ -364,13 +365,14 @@ class MemoryAware(Strategy):
     def prepare(self, workload: Workload) -> None:
         if self.names_figure() and self.strict:
             workload.backend.require_support()
+        if before := workload.backend.allocated():
+            gc.collect()  # or the plan would count the last fit's garbage
         for backend in workload.backends:
             backend.expect_crowding(None)
         if not (self.ratio or isinstance(self.budget, str)):
             workload.backend.make_room(self.budget_on(workload.backend) or math.inf)
-            before = workload.backend.allocated()
             workload.backend.load_libraries()  # or the plan wouldn't count those
-            workload.allocated += workload.backend.allocated() - before
+        workload.allocated += workload.backend.allocated() - before
 
     def choose(self, forecast: Forecast, progress: Progress) -> tuple[Simulation, str]:
         """The fastest plan for our ratio or our aim, and a warning if it falls short."""
