@@ -322,6 +322,18 @@ def test_a_steady_pass_cuts_a_convolution_that_it_will_not_replay():
     assert max(peaks[2:]) < 1.02 * peaks[1]
 
 
+def test_the_optimizer_s_state_makes_way_while_a_larger_batch_is_measured():
+    model = nn.Sequential(nn.Linear(8, 2048), *mlp(4, 2048), nn.Linear(2048, 1)).cuda()
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    wrapped = CheckpointModule(model, 680 * MB, optimizer=optimizer)
+    with warnings.catch_warnings(action="error", category=CheckpointWarning):
+        for count in (256, 256, 6200):
+            loss_of(wrapped(torch.zeros(count, 8, device="cuda"))).backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=False)
+    assert wrapped.plan.footprint.on_host
+
+
 def test_a_plan_does_not_count_garbage():
     def planned_peak(garbage):
         learn = learner(GradientCheckpointCallback())

@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from benchmarks.measure import peak_bytes
 from fastai_ckpt import (
     CheckpointError,
     CheckpointModule,
@@ -45,6 +46,24 @@ each_strategy = pytest.mark.parametrize("strategy", STRATEGIES, ids=repr)
 
 def wrapped(strategy):
     return lambda model: CheckpointModule(model, strategy=strategy)
+
+
+def test_a_thrashing_evictor_yields_only_a_little_of_its_aim():
+    def forward(module, x):
+        for block in module.blocks[: module.depth]:
+            x = x + block(x)
+        return x
+
+    def peak_on_a_detour(wrap):
+        layers = [(nn.Linear(8, 512), nn.GELU(), nn.Linear(512, 8)) for _ in range(20)]
+        blocks, x = nn.ModuleList(nn.Sequential(*each) for each in layers), torch.randn(1000, 8)
+        model = Lambda(forward, blocks=blocks)
+        run, model.depth = wrap(model), 20
+        loss_of(run(x)).backward()
+        model.depth = 19
+        return peak_bytes(lambda: loss_of(run(x)).backward())
+
+    assert peak_on_a_detour(wrapped(MemoryAware("min"))) < 0.25 * peak_on_a_detour(lambda m: m)
 
 
 def images(model):

@@ -202,11 +202,15 @@ def waiting_for(owner: object) -> list[Reservation]:
 
 
 # %% ../../nbs/source/07_graph/03_evictor.ipynb #7d80355f
+_YIELD = 1e-4  # of all that plain training saves
+
+
+# %% ../../nbs/source/07_graph/03_evictor.ipynb #2747ae07
 def allowance(reservation: Reservation, others: list[Reservation]) -> float:
     """The bytes that `reservation` and its `others` may have in their ledgers and kernels."""
     limit = reservation.limit
     assert limit is not None
-    if reservation.trusted or (reservation.replays_left < 0 and limit.ratio and not limit.strict):
+    if reservation.trusted:
         return math.inf
     saved = reservation.saved
     unseen = reservation.reserved_bytes + limit.step.summed * bool(others)
@@ -215,7 +219,9 @@ def allowance(reservation: Reservation, others: list[Reservation]) -> float:
         waiting = other.scaled(other.limit.step.waiting) if other.limit else 0
         unseen += other.reserved_bytes + int(waiting)
     if limit.ratio:  # plain training has the unseen bytes too
-        return limit.nbytes * reservation.size + limit.ratio * (saved + unseen) - unseen
+        # One that is only an aim yields a little for each replay, once the evictor is thrashing.
+        ratio = limit.ratio + _YIELD * max(-reservation.replays_left, 0) * (not limit.strict)
+        return limit.nbytes * reservation.size + ratio * (saved + unseen) - unseen
     return limit.nbytes - reservation.withheld - reservation.unforeseen - unseen
 
 

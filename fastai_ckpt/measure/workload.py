@@ -229,12 +229,12 @@ class Workload:
         ours = set(map(id, self.parameters))
         return any(id(weight) in ours for each in list(optimizers) for weight in weights_of(each))
 
-    def offload_state(self) -> None:
-        """Send the optimizer's state to the host, if it can go."""
+    def offload_state(self, for_good: bool = True) -> None:
+        """Send the optimizer's state to the host, if it can go: `for_good`, or until its step."""
         if self.backend.link and not all(each.wanted for each in self.loop.optimizer.offloads):
-            before, self.state_on_host = self.state_bytes(), True
+            before, self.state_on_host = self.state_bytes(), for_good
             for each in self.loop.optimizer.offloads:
-                each.start()
+                each.start(for_good)
             self.allocated -= before - self.state_bytes()
 
     def capacity(self, static: StaticMemory) -> int:

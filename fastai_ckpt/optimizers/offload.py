@@ -188,10 +188,10 @@ class StateOffload:
             self._wrap_step()
             vars(self.optimizer).update(_state_offload=self, __getstate__=self._getstate)
 
-    def start(self) -> None:
-        """Send the state to the host, and have it wait there between steps."""
+    def start(self, wanted: bool = True) -> None:
+        """Send the state to the host. If that is `wanted`, it waits there between all steps."""
         self.attach()
-        self.wanted = self.away = True
+        self.wanted, self.away = wanted, True
         self._in_turns(self.weights(), None)
 
     def bring_back(self) -> None:

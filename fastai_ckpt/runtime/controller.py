@@ -181,6 +181,11 @@ class Controller:
             entry.fit_into(min(rooms))
         return entry
 
+    def least_for(self, key: PlanKey) -> float:
+        """About the least that a pass of a new size needs, going by the plans for other sizes."""
+        alike = [(e.key, e.schedule.limit) for e in self.entries if e.key.kind == key.kind]
+        return min((at.step.least * key.growth_over(other) for other, at in alike if at), default=0)
+
     def find(self, key: PlanKey, recording: Recording) -> Entry | None:
         """The plan that was made for just this pass, if there is one."""
         same = (e for e in self.entries if e.key == key and e.path.hash == recording.path.hash)

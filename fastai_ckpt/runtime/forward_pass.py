@@ -56,6 +56,7 @@ from fastai_ckpt.graph.evictor import (
 )
 
 from ..backends.base import Backend
+from ..backends.host import host_free
 from ..backends.registry import HOST, is_plain
 from ..blocks.structure import Structure
 from ..blocks.tracker import BlockTracker
@@ -68,7 +69,7 @@ from ..graph.recording import Recording, close, drop_all, seal
 from ..graph.schedule import ROOMY, Measured, Schedule
 from ..graph.tape import Tape, UndoLog
 from ..graph.writes import copy_held_snapshots
-from ..margins import PEAK_MARGIN
+from ..margins import OF_FREE_MEMORY, PEAK_MARGIN, TIGHT
 from ..measure.workload import Workload
 from ..planning.forecast import Forecast
 from ..planning.progress import Progress
@@ -91,6 +92,18 @@ def _withheld(step: Measured, workload: Workload) -> int:
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #1a2c11c3
+def _clear_the_way(scheduler: Scheduler, key: PlanKey, workload: Workload) -> None:
+    """If the optimizer's state may be in the way of a larger pass, send it off until its step."""
+    backend, need = workload.backend, TIGHT * scheduler.controller.least_for(key)
+    if not (need and scheduler.strategy.offload and backend.link) or workload.state_on_host:
+        return
+    limit = scheduler.strategy.budget_on(backend) or backend.free_memory() + workload.allocated
+    crowded = backend.fragmentation * (workload.allocated + need) > limit
+    if crowded and workload.state_bytes() <= OF_FREE_MEMORY * host_free():
+        workload.offload_state(for_good=False)
+
+
+# %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #04e43fd4
 def _reservation_for(
     scheduler: Scheduler, key: PlanKey, entry: Entry | None, workload: Workload
 ) -> Reservation:
@@ -104,6 +117,8 @@ def _reservation_for(
         return reservation
     others = gather(reservation)
     workload.allocated = max(workload.allocated - sum(r.ledger.bytes for r in others), 0)
+    if entry is None or key.growth_over(entry.key) > 1:
+        _clear_the_way(scheduler, key, workload)
     if entry is None or limit is None:  # nobody knows what it will need
         evict(reservation, others, math.inf)
         return reservation
