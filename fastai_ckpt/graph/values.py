@@ -373,7 +373,7 @@ class Blank(NamedTuple):
 
     def zeros(self) -> Tensor:
         """The same, with zeros in all of its storage, where its elements may overlap."""
-        (tensor := self.make()).untyped_storage().fill_(0)
+        (tensor := self.make()).untyped_storage().fill_(0)  # type: ignore[attr-defined]
         return tensor
 
 
