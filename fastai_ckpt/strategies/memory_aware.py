@@ -61,6 +61,7 @@ _WORTHWHILE = 0.95  # of a plain step's memory
 _CROWDING = 1 / 8  # of the room for a step: what one tensor may take if it could be run by rows
 # Of a device. With less optimizer state than that, a step that may fit is tried as it is.
 _WORTH_MOVING = 0.02
+_STRAY = 2**26  # bytes of other tensors. Fewer are libraries' workspaces, or not worth the time
 _CROWDED = 0.5  # of a device: from there up, holes in its allocator may deny a step its room
 _HALF_IS_SLOW = (
     "Half of a step's memory would take longer than a checkpoint at each block in this model: a "
@@ -365,7 +366,7 @@ class MemoryAware(Strategy):
     def prepare(self, workload: Workload) -> None:
         if self.names_figure() and self.strict:
             workload.backend.require_support()
-        if before := workload.backend.allocated():
+        if (before := workload.backend.allocated()) and workload.static_memory().other > _STRAY:
             gc.collect()  # or the plan would count the last fit's garbage
         for backend in workload.backends:
             backend.expect_crowding(None)
