@@ -1091,8 +1091,6 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                              'fastai_ckpt/graph/backward.py'),
                                             'fastai_ckpt.graph.backward._as_it_was': ( 'source/07_graph/backward.html#_as_it_was',
                                                                                        'fastai_ckpt/graph/backward.py'),
-                                            'fastai_ckpt.graph.backward._before_torch_step': ( 'source/07_graph/backward.html#_before_torch_step',
-                                                                                               'fastai_ckpt/graph/backward.py'),
                                             'fastai_ckpt.graph.backward._before_write': ( 'source/07_graph/backward.html#_before_write',
                                                                                           'fastai_ckpt/graph/backward.py'),
                                             'fastai_ckpt.graph.backward._content_of': ( 'source/07_graph/backward.html#_content_of',

@@ -213,19 +213,21 @@ class _Contestant:
 
 
 # %% ../../nbs/source/18_cli/03_check.ipynb #81ec5d21
-def _start_within_reach(ours: _Contestant, ratio: float = 0.5) -> float:
-    """Take the first step at the lowest ratio, from `ratio` up, that this device can reach."""
-    asked = ratio if ours._backend.measures else None  # only the default works unmeasured
-    ours.learn.add_cb(GradientCheckpointCallback(ratio=asked, log_memory=False))
-    try:
-        ours.step(0)
-    except BudgetError:
-        if ratio == 1:  # the device is too full for any
-            raise
-        ours.learn.remove_cb(GradientCheckpointCallback)
-    else:
-        return ratio
-    return _start_within_reach(ours, round(ratio + 0.1, 1))
+def _start_within_reach(ours: _Contestant) -> float:
+    """Take the first step at the lowest ratio, from a half up, that this device can reach."""
+    ratio = 0.5
+    while True:
+        asked = ratio if ours._backend.measures else None  # only the default works unmeasured
+        ours.learn.add_cb(GradientCheckpointCallback(ratio=asked, log_memory=False))
+        try:
+            ours.step(0)
+        except BudgetError:
+            if ratio == 1:  # the device is too full for any
+                raise
+            ours.learn.remove_cb(GradientCheckpointCallback)
+            ratio = round(ratio + 0.1, 1)
+        else:
+            return ratio
 
 
 # %% ../../nbs/source/18_cli/03_check.ipynb #dbf9237a

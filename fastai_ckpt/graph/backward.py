@@ -25,7 +25,7 @@ __all__ = [
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -204,13 +204,15 @@ write_watch = WriteWatch(
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #d7185245
-def note_step(tensors: Iterable[Tensor]) -> None:
-    """Make pending backward passes refuse to replay with `tensors`, which are being stepped."""
+def note_step(optimizer: Any, *_: Any) -> None:
+    """`optimizer` is about to step: make pending backward passes refuse to replay its weights."""
+    optimizers.add(optimizer)
     read_verdicts(wait=False)
     if not pending:
         return
     verify_now()
-    storages = [t.untyped_storage() for t in tensors if t.grad is not None and is_plain(t)]
+    stepped = [weight for weight in weights_of(optimizer) if weight.grad is not None]
+    storages = [weight.untyped_storage() for weight in stepped if is_plain(weight)]
     for backward in _pending_now():
         for storage in storages:
             backward.weights.mark_stepped(storage)
@@ -218,16 +220,8 @@ def note_step(tensors: Iterable[Tensor]) -> None:
                 value.store.version = STEPPED
 
 
-# %% ../../nbs/source/07_graph/05_backward.ipynb #caa92d78
-def _before_torch_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    optimizers.add(optimizer)
-    note_step(weights_of(optimizer))
-
-
 # %% ../../nbs/source/07_graph/05_backward.ipynb #4ba5717c
-step_watchers["torch"] = functools.cache(
-    lambda: register_optimizer_step_pre_hook(_before_torch_step)
-)
+step_watchers["torch"] = functools.cache(lambda: register_optimizer_step_pre_hook(note_step))
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #83d5151a

@@ -60,9 +60,9 @@ class Deferral:
 
     def is_logits(self, tensor: Tensor) -> bool:
         """Whether `tensor` is large, and has the width of logits."""
-        if tensor.is_nested or tensor.ndim < 2 or tensor.size(-1) not in self.widths:
+        if not (tensor.ndim > 1 and is_large(2 * tensor.numel() * tensor.itemsize)):  # once cast
             return False
-        return is_large(2 * tensor.numel() * tensor.itemsize) and is_plain(tensor)  # once cast
+        return is_plain(tensor) and tensor.shape[-1] in self.widths
 
     def defers_product(self, left: Tensor, right: Tensor) -> bool:
         """Whether the product of two matrices is too large to be made."""

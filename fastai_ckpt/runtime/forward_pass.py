@@ -95,7 +95,8 @@ def _withheld(step: Measured, workload: Workload) -> int:
 def _clear_the_way(scheduler: Scheduler, key: PlanKey, workload: Workload) -> None:
     """If the optimizer's state may be in the way of a larger pass, send it off until its step."""
     backend, need = workload.backend, TIGHT * scheduler.controller.least_for(key)
-    if not (need and scheduler.strategy.offload and backend.link) or workload.state_on_host:
+    movable = scheduler.strategy.offload and backend.link and workload.loop.optimizer.offloads
+    if not (need and movable) or workload.state_on_host:
         return
     limit = scheduler.strategy.budget_on(backend) or backend.free_memory() + workload.allocated
     crowded = backend.fragmentation * (workload.allocated + need) > limit

@@ -23,9 +23,8 @@ from fastai.torch_core import to_device
 from torch import Tensor
 
 from ...backends.registry import backend_of
-from ...compat.modules import weights_of
 from ...compat.patches import wrap_method
-from ...graph.backward import note_step, optimizers, pending, step_watchers
+from ...graph.backward import note_step, pending, step_watchers
 from ...measure.workload import measure_optimizer, torch_state, torch_twin
 from ...module import on_first_use
 from ...optimizers.offload import StateOffload, can_wait, offloads_of
@@ -108,8 +107,7 @@ def announce_steps(lasting: bool = False) -> None:
 
     @functools.wraps(step)
     def announced(self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        optimizers.add(self)
-        note_step(weights_of(self))
+        note_step(self)
         if not (lasting or pending) and getattr(Optimizer.step, "__wrapped__", None) is step:
             Optimizer.step = step
         return step(self, *args, **kwargs)
