@@ -145,11 +145,10 @@ class Shortcuts:
                 needed.update(op.inputs)
                 if op.replaces is not None:  # or it would seem to write to an input of the pass
                     self.recorded.add(op.replaces)
-        # For each op that need not be seen at all, its operator. One more entry marks the end.
-        self.skipped = [
-            op.operator if op.index not in self.recorded and op.operator.is_simple else None
-            for op in ops
-        ] + [None]
+        # For each op that need only be counted, its operator. One more entry marks the end.
+        seen = {op.index for op in ops if op.operator.foreign or op.operator.writes_lists}
+        seen |= self.recorded
+        self.skipped = [None if op.index in seen else op.operator for op in ops] + [None]
         self._chain_ends = {v.index for v in saved if is_dropped(v) and v not in leading_on}
 
     def identify(self, value: Value, op: Op, position: int) -> None:

@@ -255,7 +255,7 @@ class Results:
 
     def add_written(self, op: Op, args: Args, written: Written, obstacle: str) -> None:
         """`op` has changed these tensors."""
-        if op.operator.name.startswith("_foreach_"):  # which can't do so below autograd
+        if op.operator.writes_lists:
             increment_version([tensor for tensor, _ in written])
         for tensor, old in written:
             if old is not None and old not in self._tape.storages.overwritten:  # two may share it

@@ -229,6 +229,14 @@ class Recorder(Interceptor):
         """Only count a call. We can't make room for it: what a steady pass keeps has no recipe."""
         if (tape := self._tape).drops.dead or self._writer.unseen.due:
             self._writer.unseen.before_op(args, kwargs)
+        if operator.writes or operator.statistics:
+            written = list(filter(is_plain, operator.written(args, kwargs)))
+            if any(map(tape.storages.find, written)):  # a new value begins, which takes an op
+                return self.observe(operator, args, kwargs)
+            for tensor in written:
+                before_write(tape, None, tensor)
+        elif operator.convolves:
+            self._saver.release_unread_input(args[0], args[1])
         result = operator.func(*args, **kwargs)
         tape.cursor.count += 1
         self._saver.recent.clear()

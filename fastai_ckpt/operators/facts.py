@@ -170,9 +170,9 @@ class Operator:
     scratch: bool = False  # a foreign kernel may be about to write into its output
 
     @property
-    def is_simple(self) -> bool:
-        """Whether a call that is never replayed can run without our knowing."""
-        return not (self.writes or self.statistics or self.convolves or self.foreign)
+    def writes_lists(self) -> bool:
+        """Whether it changes whole lists, and so leaves their versions to whoever intercepts it."""
+        return self.name.startswith("_foreach_")
 
     def updated_statistics(self, args: Args) -> tuple[int, ...]:
         """The positions of the running statistics that this call updates."""
