@@ -2291,6 +2291,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                      'fastai_ckpt/measure/kernels.py'),
                                              'fastai_ckpt.measure.kernels._measure': ( 'source/10_measure/kernels.html#_measure',
                                                                                        'fastai_ckpt/measure/kernels.py'),
+                                             'fastai_ckpt.measure.kernels._on_zeros': ( 'source/10_measure/kernels.html#_on_zeros',
+                                                                                        'fastai_ckpt/measure/kernels.py'),
                                              'fastai_ckpt.measure.kernels._shortened': ( 'source/10_measure/kernels.html#_shortened',
                                                                                          'fastai_ckpt/measure/kernels.py'),
                                              'fastai_ckpt.measure.kernels._signature': ( 'source/10_measure/kernels.html#_signature',

@@ -18,7 +18,15 @@ from fastai.callback.fp16 import MixedPrecision
 from fastai.callback.training import GradientClip
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
-from fastai.optimizer import Adam, Lamb, OptimWrapper, ranger
+from fastai.optimizer import (
+    Adam,
+    Lamb,
+    Optimizer,
+    OptimWrapper,
+    average_grad,
+    momentum_step,
+    ranger,
+)
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.checkpoint import checkpoint
@@ -307,6 +315,7 @@ def test_only_weights_of_both_the_model_and_the_optimizer_will_have_state(holds)
     loss_of(wrapped(batch())).backward()
     optimizer.step()
     assert not on_host(state_of(optimizer))
+    assert wrapped.plan.footprint.optimizer == pytest.approx(nbytes(state_of(optimizer)), 0.01)
 
 
 def test_the_state_of_a_network_whose_turn_is_over_is_counted(highest):
@@ -514,6 +523,33 @@ def test_the_state_makes_way_for_a_second_pass_that_no_plan_knew_of(highest):
         optimizer.zero_grad()
         assert on_host(state_of(optimizer)) == (passes == 2)
     assert highest() <= budget
+
+
+def test_the_state_stays_if_the_host_has_no_room_for_it(monkeypatch):
+    optimizer = torch.optim.Adam((model := wide()).parameters(), fused=True)
+    budget = tight(model) + int(1.6 * nbytes(model.parameters()))
+    wrapped = CheckpointModule(model, budget, optimizer=optimizer)
+    loss_of(wrapped(batch())).backward()
+    optimizer.step()
+    monkeypatch.setattr("fastai_ckpt.measure.workload.host_free", lambda: 1000)
+    with pytest.raises(BudgetError, match="2 forward passes"):
+        sum(loss_of(wrapped(batch())) for _ in range(2)).backward()
+    assert all(tensor.is_cuda for tensor in state_of(optimizer))
+
+
+def test_state_that_no_step_would_fetch_is_loaded_onto_the_device():
+    class Own(Optimizer):
+        def step(self):
+            super().step()
+
+    def make(weights, lr):
+        return Own(weights, [average_grad, momentum_step], lr=lr, mom=0.9)
+
+    learn = learner(False, make)
+    learn.fit(1)
+    learn.save("own")
+    learn.add_cb(ForFastai(budget="1kB")).load("own")
+    assert state_of(learn.opt) and all(tensor.is_cuda for tensor in state_of(learn.opt))
 
 
 @pytest.fixture

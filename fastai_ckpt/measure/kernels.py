@@ -33,7 +33,7 @@ from ..backends.instruments import Gauge
 from ..backends.registry import backend_for
 from ..compat.dispatch import no_autocast, no_torch_function, unobserved
 from ..compat.tensors import is_freed, layout_of, on_storage
-from ..graph.values import Blank, Op, Value, View, Weight, resolve
+from ..graph.values import Blank, Op, Value, View, Weight
 from ..planning.cost_model import Packing
 from ..planning.progress import Progress
 from ..planning.simulate import CALL_SECONDS
@@ -140,6 +140,12 @@ def zeros_like(tensor: Tensor) -> Tensor:
 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #85f6768f
+def _on_zeros(func: Callable[..., Any], sketch: Sequence[Any]) -> Callable[[], object]:
+    zeros = [item.zeros() if isinstance(item, Blank) else item for item in sketch]
+    return functools.partial(func, *zeros)
+
+
+# %% ../../nbs/source/10_measure/00_kernels.ipynb #4f7b3f37
 def _with_weights(item: Any) -> Any:
     """An argument of a recipe, with zeros in place of a weight that FSDP has freed."""
     if isinstance(item, Weight) and is_freed(item.data):
@@ -173,12 +179,11 @@ def probe_op(op: Op, bench: Bench) -> Cost | None:
     """The cost of replaying `op`, or `None` if it rejects the stand-ins."""
 
     def prepare() -> Callable[[], object]:
+        if op.func is None:  # it is only sketched
+            return _on_zeros(op.operator.func, op.args)
         bases = {v: _zeros_for(v) if v.store.tensor is None else v.store.tensor for v in op.inputs}
         if op.target is not None and op.target.store.tensor is not None:
             bases[op.target] = _zeros_for(op.target)
-        if op.func is None:  # it is only sketched
-            zeros = [x.zero_() if isinstance(x, Tensor) else x for x in resolve(op.args, bases)]
-            return lambda: op.operator.func(*zeros)
         named = {name: _with_weights(item) for name, item in (op.kwargs or {}).items()}
         with_zeros = replace(op, args=_with_weights(list(op.args)), kwargs=named)
         return functools.partial(with_zeros.call, bases)
@@ -240,11 +245,7 @@ class Kernel:
         """The most that it allocates on a `share` of its batch."""
         batches = [_shortened(batch, share) for batch in self.args[: self.batches]]
         args, backend = [*batches, *self.args[self.batches :]], backend_for(batches[0].device)
-
-        def prepare() -> Callable[[], object]:
-            zeros = [x.zero_() if isinstance(x, Tensor) else x for x in resolve(args, {})]
-            return lambda: self.func(*zeros)
-
+        prepare = functools.partial(_on_zeros, self.func, args)
         key = self.func, backend, _signature([args, backend.flags.read()])
         if key in _known:  # on a CPU, even an idle bench starts a thread
             return _known[key].peak

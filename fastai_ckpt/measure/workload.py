@@ -37,6 +37,7 @@ from fastai_ckpt.compat.modules import (
 )
 
 from ..backends.base import Backend
+from ..backends.host import host_free
 from ..backends.instruments import Residents
 from ..backends.registry import HOST, backend_of, backends_of
 from ..compat.dispatch import no_torch_function, observed
@@ -44,6 +45,7 @@ from ..compat.private import check_torch
 from ..compat.tensors import bytes_of, has_gradient_hooks, tensor_leaves
 from ..graph.backward import optimizers
 from ..graph.recording import Recording
+from ..margins import OF_FREE_MEMORY
 from ..optimizers.offload import IN_FLIGHT, in_bundles, offloads_of
 from ..planning.cost_model import CostModel, Host, OptimizerMemory, StaticMemory
 from ..planning.forecast import Forecast
@@ -231,9 +233,11 @@ class Workload:
 
     def offload_state(self, for_good: bool = True) -> None:
         """Send the optimizer's state to the host, if it can go: `for_good`, or until its step."""
-        if self.backend.link and not all(each.wanted for each in self.loop.optimizer.offloads):
-            before, self.state_on_host = self.state_bytes(), for_good
-            for each in self.loop.optimizer.offloads:
+        offloads = self.loop.optimizer.offloads
+        movable = self.backend.link and not all(each.wanted for each in offloads)
+        if movable and (before := self.state_bytes()) <= OF_FREE_MEMORY * host_free():
+            self.state_on_host = for_good
+            for each in offloads:
                 each.start(for_good)
             self.allocated -= before - self.state_bytes()
 

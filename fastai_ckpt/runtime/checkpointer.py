@@ -192,7 +192,7 @@ def expect_state(
     """Have these optimizers load their state on the host, if that is wise. Return whether it is."""
     # A frozen weight may have state too.
     weights = [weight for each in offloads for weight in each.weights()]
-    if not (strategy.offload and (backend := backend or backend_of(weights)).link):
+    if not (offloads and strategy.offload and (backend := backend or backend_of(weights)).link):
         return False
     # Adam takes four times the weights, and a load or a step takes more.
     need = 5 * bytes_of(weights) + max(bytes_of(weights), backend.allocated())

@@ -56,7 +56,6 @@ from fastai_ckpt.graph.evictor import (
 )
 
 from ..backends.base import Backend
-from ..backends.host import host_free
 from ..backends.registry import HOST, is_plain
 from ..blocks.structure import Structure
 from ..blocks.tracker import BlockTracker
@@ -69,7 +68,7 @@ from ..graph.recording import Recording, close, drop_all, seal
 from ..graph.schedule import ROOMY, Measured, Schedule
 from ..graph.tape import Tape, UndoLog
 from ..graph.writes import copy_held_snapshots
-from ..margins import OF_FREE_MEMORY, PEAK_MARGIN, TIGHT
+from ..margins import PEAK_MARGIN, TIGHT
 from ..measure.workload import Workload
 from ..planning.forecast import Forecast
 from ..planning.progress import Progress
@@ -95,13 +94,10 @@ def _withheld(step: Measured, workload: Workload) -> int:
 def _clear_the_way(scheduler: Scheduler, key: PlanKey, workload: Workload) -> None:
     """If the optimizer's state may be in the way of a larger pass, send it off until its step."""
     backend, need = workload.backend, TIGHT * scheduler.controller.least_for(key)
-    movable = scheduler.strategy.offload and backend.link and workload.loop.optimizer.offloads
-    if not (need and movable) or workload.state_on_host:
-        return
-    limit = scheduler.strategy.budget_on(backend) or backend.free_memory() + workload.allocated
-    crowded = backend.fragmentation * (workload.allocated + need) > limit
-    if crowded and workload.state_bytes() <= OF_FREE_MEMORY * host_free():
-        workload.offload_state(for_good=False)
+    if need and scheduler.strategy.offload:
+        limit = scheduler.strategy.budget_on(backend) or backend.free_memory() + workload.allocated
+        if backend.fragmentation * (workload.allocated + need) > limit:
+            workload.offload_state(for_good=False)
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #04e43fd4
