@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from transformers import Gemma2Config, GPT2Config, LlamaConfig, ViTConfig
+from transformers import Gemma2Config, GPT2Config, LlamaConfig, ViTConfig, WhisperConfig
 
 import fastai_ckpt
 from fastai_ckpt.cli import check, compare
@@ -187,11 +187,13 @@ def test_digits_need_no_download():
         ("plan llama --card 4090", "it has no unit"),
         ("plan llama --card 8GB --precision 4bit", "Pass --lora-rank"),
         ("plan vit --card 8GB", "vit model is not a causal language model"),
+        ("plan whisper --card 8GB", "whisper model is not a causal language model"),
     ],
 )
 def test_bad_input_gets_a_message(arguments, message, capsys):
     fill("data"), fill("broken"), Path("empty").mkdir()
     LlamaConfig().save_pretrained("llama"), ViTConfig().save_pretrained("vit")
+    WhisperConfig().save_pretrained("whisper")
     Path("broken/tea/cut.jpg").write_bytes(Path("data/tea/a.JPG").read_bytes()[:700])
     try:
         status = main(arguments.split())

@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import nn
 from torch._functorch import config as functorch
 from torch._inductor import config as inductor
+from torch.utils.checkpoint import checkpoint
 
 from fastai_ckpt import (
     BudgetError,
@@ -23,6 +24,7 @@ from fastai_ckpt import (
 )
 from fastai_ckpt.module import checkpoint_in_place
 from tests.helpers import (
+    Lambda,
     assert_identical,
     assert_nothing_left_on,
     assert_trains_alike,
@@ -96,6 +98,46 @@ def test_a_model_compiled_whole_keeps_its_ratio_by_the_compilers_budget():
     assert peak <= 0.8 * step_peak(whole(), x) and "activation_memory_budget=0." in repr(model.plan)
     with pytest.raises(BudgetError, match="compile the blocks one by one"):
         CheckpointModule(compiled, strategy=MemoryAware(ratio=0.05))(x)
+
+
+@pytest.mark.filterwarnings("ignore::fastai_ckpt.RoundingWarning")
+@pytest.mark.parametrize("draw", ["dropout", "a path", "checkpointed dropout"])
+def test_a_model_compiled_whole_draws_no_new_numbers_in_its_backward_pass(draw):
+    noise = {
+        "dropout": lambda _, x: F.dropout(x, 0.3),
+        "a path": lambda _, x: x * (torch.rand(len(x), 1) > 0.3),
+        "checkpointed dropout": lambda _, x: checkpoint(F.dropout, x, use_reentrant=False),
+    }[draw]
+
+    def trained(wrap):
+        seed()
+        blocks = [block.insert(2, Lambda(noise)) for block in whole()[:3]]
+        model = torch.compile(nn.Sequential(*blocks), backend="aot_eager")
+        return train(wrap(model), lambda model: loss_of(model(torch.randn(400, 32))), 2)
+
+    plain = trained(lambda model: model)
+    assert_identical(trained(lambda model: CheckpointModule(model, "min")), plain)
+
+
+def distilling(frozen):
+    def forward(self, x):
+        with torch.no_grad():
+            target = self.teacher(x[:1])
+        return self.student(x) - target
+
+    teacher = nn.Sequential(nn.Linear(32, 8000), nn.Linear(8000, 32)).requires_grad_(not frozen)
+    return Lambda(forward, student=whole(), teacher=torch.compile(teacher, backend="aot_eager"))
+
+
+def test_a_large_compiled_teacher_is_not_the_whole_model():
+    x = torch.randn(4000, 32)
+    plain = step_peak(distilling(frozen=True), x)
+    assert step_peak(CheckpointModule(distilling(frozen=True), "low"), x) < 0.5 * plain
+    with pytest.warns(CheckpointWarning, match="nothing is saved.*freeze it"):
+        CheckpointModule(distilling(frozen=False), "low")(x)
+    with pytest.raises(CheckpointError, match="freeze it"):
+        CheckpointModule(distilling(frozen=False), "20MB")(x)
+    assert_nothing_left_on()
 
 
 def test_a_learner_compiled_whole_trains_and_its_check_leaves_no_trace():

@@ -47,10 +47,10 @@ from fastai_ckpt.integrations.lightning import GradientCheckpointCallback as For
 from fastai_ckpt.integrations.transformers import GradientCheckpointCallback as ForTrainer
 from fastai_ckpt.measure.workload import measure_optimizer
 from fastai_ckpt.optimizers import offload
-from tests.helpers import assert_identical, cases, loss_of, nbytes, seed, train
+from tests.helpers import assert_identical, assert_trains_alike, cases, loss_of, nbytes, seed, train
 from tests.learners import quiet
 from tests.test_cuda import only_free
-from tests.test_devices import Block, deep
+from tests.test_devices import Block, deep, two_gpus, without_nccl  # noqa: F401
 
 pytestmark = [
     pytest.mark.gpu,
@@ -525,6 +525,57 @@ def test_the_state_makes_way_for_a_second_pass_that_no_plan_knew_of(highest):
     assert highest() <= budget
 
 
+def test_a_compiled_step_runs_in_bundles_and_says_that_it_is_not_compiled():
+    wrapped, optimizer = stepped()
+    loss_of(wrapped(batch())).backward()
+    before = result(wrapped, optimizer)
+    with pytest.warns(CheckpointWarning, match="without the compiler"):
+        torch.compile(optimizer.step, backend="eager")()
+    assert on_host(state_of(optimizer)) and not torch.equal(
+        before[0], result(wrapped, optimizer)[0]
+    )
+
+
+@two_gpus
+@pytest.mark.usefixtures("without_nccl")
+@pytest.mark.parametrize("around", [True, False], ids=["around", "inside"])
+def test_the_state_waits_on_the_host_under_data_parallel(around):
+    def trained(limited):
+        optimizer = torch.optim.Adam((model := deep(12, 384, dropout=0)).parameters())
+        budget = tight(model) + nbytes(model.parameters())
+        wrap = lambda m: CheckpointModule(m, budget, optimizer=optimizer) if limited else m  # noqa: E731
+        run = wrap(nn.DataParallel(model)) if around else nn.DataParallel(wrap(model))
+        for _ in range(3):
+            loss_of(run(batch())).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        assert on_host(state_of(optimizer)) == limited
+        return result(model, optimizer)
+
+    assert_identical(trained(True), trained(False))
+
+
+def test_a_step_is_warned_of_that_passes_its_budget_before_its_first_pass():
+    class Mining(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network, self.automatic_optimization = wide(), False
+
+        def training_step(self, x):
+            torch.empty(budget, dtype=torch.uint8, device="cuda")
+            self.manual_backward(loss_of(self.network(x)))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    budget = 2 * tight(module := Mining())
+    trainer = lightning.Trainer(
+        devices=1, max_epochs=1, barebones=True, callbacks=ForLightning(budget)
+    )
+    with pytest.warns(CheckpointWarning, match="outside its training passes"):
+        trainer.fit(module, torch.utils.data.DataLoader(torch.randn(8, 8), 8))
+
+
 def test_the_state_stays_if_the_host_has_no_room_for_it(monkeypatch):
     optimizer = torch.optim.Adam((model := wide()).parameters(), fused=True)
     budget = tight(model) + int(1.6 * nbytes(model.parameters()))
@@ -701,6 +752,31 @@ def test_weights_that_move_are_not_held(move, returns):
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     assert peak_of(ours) <= 1.25 * peak_of(by_hand)
     assert ours.plan.peak_bytes < ours.plan.plain_peak_bytes
+
+
+def test_no_replay_crosses_a_block_whose_weights_are_emptied():
+    def swapping():
+        def fill(weights, *_):
+            for weight in weights:
+                weight.untyped_storage().resize_(homes[weight].nbytes)
+                weight.data.copy_(homes[weight])
+
+        def empty(weights, *_):
+            for weight in weights:
+                weight.untyped_storage().resize_(0)
+
+        model = moving(lambda data: data, lambda data: data, returns=False)
+        homes = {weight: weight.detach().cpu() for weight in model.parameters()}
+        for block in model[1:]:
+            weights = list(block.base.parameters())
+            block.register_forward_pre_hook(functools.partial(fill, weights))
+            block.register_forward_hook(functools.partial(empty, weights))
+            block.register_full_backward_pre_hook(functools.partial(fill, weights))
+        return model
+
+    assert_trains_alike(swapping, lambda model: CheckpointModule(model, "low"), step, 4)
+    with pytest.raises(BudgetError):
+        step(CheckpointModule(swapping(), "1MB"))
 
 
 def test_a_move_that_loses_bits_is_held_as_in_plain_training():

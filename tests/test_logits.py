@@ -19,6 +19,7 @@ from torch import nn
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import BudgetError, CheckpointError, GradientCheckpointCallback
 from fastai_ckpt.chunking.deferred import Deferred
+from fastai_ckpt.graph.deferring import logit_widths
 from tests.helpers import (
     Lambda,
     assert_identical,
@@ -475,7 +476,8 @@ def test_a_kept_gradient_outlasts_its_targets():
 
 
 @pytest.mark.parametrize(
-    ("dora", "dtype", "most"), [(False, torch.bfloat16, 0.6), (True, torch.float32, 1)]
+    ("dora", "dtype", "most"),
+    [(False, torch.bfloat16, 0.6), (False, torch.float32, 1), (True, torch.float32, 1)],
 )
 def test_a_head_with_an_adapter_is_identical_in_less_memory(dora, dtype, most):
     def make():
@@ -485,4 +487,12 @@ def test_a_head_with_an_adapter_is_identical_in_less_memory(dora, dtype, most):
     x = torch.randn(2, 256, 8, dtype=dtype)
     assert_trains_alike(make, planned(budget="low"), lambda model: model(x), replays=False)
     model = planned(budget="low")(make())
-    assert [step_peak(model, x) for _ in range(2)][-1] <= most * 1.01 * step_peak(make(), x)
+    first, plain = peak_bytes(lambda: model(x).backward()), step_peak(make(), x)
+    assert first <= 1.02 * plain
+    assert [step_peak(model, x) for _ in range(2)][-1] <= most * 1.01 * plain
+
+
+def test_an_adapter_on_the_embedding_does_not_hide_the_width_of_the_logits():
+    model = nn.Sequential(nn.Embedding(4001, 8), nn.Linear(8, 4001))
+    inject_adapter_in_model(LoraConfig(r=2, target_modules=["0"]), model)
+    assert 4001 in logit_widths(list(model.modules()))

@@ -52,6 +52,15 @@ def train_with_ddp(rank, strategy):
     return snapshot(model)
 
 
+def train_compiled_around_ddp(rank, strategy):
+    """Each call broadcasts the buffers, and only one rank's batch grows."""
+    seed()
+    model = torch.compile(DistributedDataParallel(convnet(1)), backend="aot_eager")
+    sizes = iter([8, 8 + 8 * rank])
+    step = lambda model: loss_of(model(torch.randn(next(sizes), 3, 8, 8)))  # noqa: E731
+    return train(CheckpointModule(model, strategy) if strategy else model, step, 2)
+
+
 def broadcast_on_the_cpu(_, numbers, rank):
     dist.broadcast(tensor := torch.tensor(numbers), rank)
     return tensor.tolist()
@@ -66,6 +75,9 @@ def rank_main():
     rank = dist.get_rank()
     strategy = [Uniform(2), MemoryAware(ratio=0.6)][rank]
     assert_identical(train_with_ddp(rank, strategy), train_with_ddp(rank, None))
+    with pytest.warns(CheckpointWarning, match="compiled whole"):
+        ours = train_compiled_around_ddp(rank, ["1GB", "min"][rank])
+    assert_identical(ours, train_compiled_around_ddp(rank, None))
 
     DistributedDL._broadcast = broadcast_on_the_cpu  # fastai's needs CUDA
     plain = partial(image_learner, loaders={"count": 32})

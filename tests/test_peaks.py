@@ -10,12 +10,14 @@ from fastai_ckpt import GradientCheckpointCallback as Callback
 from tests.helpers import (
     Lambda,
     assert_identical,
+    assert_trains_alike,
     is_recording,
     loss_of,
     mlp,
     nbytes,
     replaying,
     seed,
+    step_peak,
 )
 from tests.learners import image_learner
 
@@ -145,3 +147,21 @@ def test_a_learner_is_refused_before_its_optimizer_steps(log_memory, monkeypatch
     with pytest.raises(BudgetError, match="This step took"):
         learn.fit(1)
     assert_identical(*[list(each.model.parameters()) for each in (learn, image_learner(make=make))])
+
+
+def test_no_large_tensor_is_held_only_to_replay_a_small_one():
+    def forward(self, x):
+        for table, layer in zip(self.tables, self.layers, strict=True):
+            with torch.no_grad():  # so that it can't be rebuilt
+                patched = table.weight + 1
+            x = layer(x + patched[torch.arange(len(x))]).tanh()
+        return x
+
+    def make():
+        tables = nn.ModuleList(nn.Embedding(20_000, 16).requires_grad_(False) for _ in range(6))
+        return Lambda(forward, tables=tables, layers=mlp(6))
+
+    x, ours = torch.randn(64, 16), CheckpointModule(make(), "low")
+    first = peak_bytes(lambda: loss_of(ours(x)).backward())
+    assert first < 1.1 * step_peak(make(), x)
+    assert_trains_alike(make, lambda m: CheckpointModule(m, "min"), lambda m: loss_of(m(x)), 4)

@@ -1,6 +1,7 @@
 """FSDP2 on two processes, against the same sharded model without us."""
 
 import contextlib
+import functools
 import os
 import re
 import subprocess
@@ -52,8 +53,8 @@ def llama(lora=False, vocabulary=50, layers=4):
     return get_peft_model(model, LoraConfig(r=2, lora_dropout=0.1)).train() if lora else model
 
 
-def shard(model, inner=(), **options):
-    mesh = dist.init_device_mesh("cpu", (2,))
+def shard(model, inner=(), mesh=None, **options):
+    mesh = mesh or dist.init_device_mesh("cpu", (2,))
     kinds = (*inner, "LlamaDecoderLayer")
     layers = [each for kind in kinds for each in model.modules() if type(each).__name__ == kind]
     for module in (*layers, model):
@@ -122,9 +123,32 @@ def with_shards_inside_shards():
     (batch,), by_hand = batches([256]), llama(layers=8)
     by_hand.activation_checkpointing_enable({"use_reentrant": False})
     ours = CheckpointModule(shard(llama(layers=8), **NESTED), "low")
-    ratio = peak(ours) / peak(shard(by_hand, **NESTED))
-    print("RATIO", ratio)
-    assert ratio <= 1.25
+    assert peak(ours) <= 1.25 * peak(shard(by_hand, **NESTED))
+
+
+def in_the_first_step_of_a_root_that_frees_its_weights():
+    def peak(wrap):
+        mesh = dist.init_device_mesh("cpu", (2,))
+        model = wrap(fully_shard(llama(layers=8), mesh=mesh, reshard_after_forward=True))
+        return peak_bytes(lambda: model(**batch).loss.backward())
+
+    (batch,) = batches([256])
+    assert peak(lambda model: CheckpointModule(model, "low")) < 0.5 * peak(lambda model: model)
+
+
+def on_a_mesh_of_one_rank():
+    """FSDP then copies its weights into place, with gradients enabled."""
+
+    def trained(wrap):
+        model = shard(llama(), mesh=mesh)
+        for batch in batches():
+            wrap(model)(**batch).loss.backward()
+        return [weight.grad.to_local() for weight in model.parameters()]
+
+    mesh = dist.init_device_mesh("cpu", (2, 1), mesh_dim_names=("apart", "own"))["own"]
+    with replaying():
+        ours = trained(functools.cache(lambda model: CheckpointModule(model, "low")))
+    assert_identical(ours, trained(lambda model: model))
 
 
 def as_fsdp2(accelerator):
@@ -200,6 +224,8 @@ def rank_main():
     by_itself()
     with_a_budget_for_each_rank()
     with_shards_inside_shards()
+    in_the_first_step_of_a_root_that_frees_its_weights()
+    on_a_mesh_of_one_rank()
     for through in (through_accelerate, through_trainer, through_lightning):
         with replaying():
             ours = through("low")

@@ -95,6 +95,18 @@ def recorded(monkeypatch):
     return ops
 
 
+def test_a_steady_pass_only_counts_the_writes_and_convolutions_that_it_keeps(monkeypatch):
+    body, batch = convnet(2, classes=16).requires_grad_(False), torch.randn(8, 3, 16, 16)
+    model = wrapped(Uniform(1))(nn.Sequential(body, mlp()))
+    for _ in range(2):
+        loss_of(model(batch)).backward()
+    seen, original = [], Cursor.add
+    monkeypatch.setattr(Cursor, "add", lambda at, op: (seen.append(op), original(at, op)))
+    loss_of(model(batch)).backward()
+    names = {op.operator.name for op in seen}
+    assert "gelu" in names and names.isdisjoint({"convolution", "native_batch_norm", "relu_"})
+
+
 @pytest.mark.parametrize("strategy", [Uniform(2), MemoryAware("low"), BestEffort()], ids=repr)
 @pytest.mark.parametrize("make", [convnet, transformer])
 def test_a_steady_pass_records_only_what_it_replays(make, strategy, recorded, monkeypatch):

@@ -7,6 +7,7 @@ __all__ = ["BlockTracker", "Keeps", "hook_units"]
 
 # %% ../../nbs/source/08_blocks/01_tracker.ipynb #d3cbc102
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -21,7 +22,7 @@ from ..backends.registry import is_plain
 from ..compat.dispatch import no_torch_function
 from ..compat.modules import compiled_call
 from ..compat.patches import Patch, wrap_method
-from ..compat.tensors import tensor_leaves
+from ..compat.tensors import is_freed, tensor_leaves
 from ..graph.path import Cursor
 from ..graph.tape import Tape
 from .structure import Block, Numbering, Structure
@@ -81,6 +82,14 @@ def _hooks_around_compiled(
 
 
 # %% ../../nbs/source/08_blocks/01_tracker.ipynb #83fd4701
+def _has_freed_weights(cursor: Cursor) -> bool:
+    """Whether hooks have emptied weights of the last block, so that no later one can replay it."""
+    ops = itertools.takewhile(lambda op: op.index >= cursor.block_start, reversed(cursor.ops))
+    with no_torch_function():
+        return any(is_freed(weight.data) for op in ops for weight in op.weights)
+
+
+# %% ../../nbs/source/08_blocks/01_tracker.ipynb #9869b3d8
 def _bookmark(tape: Tape, name: str, tensors: list[Tensor], keep: bool) -> None:
     """Let the first of a block's input `tensors` be had by `name`, and perhaps `keep` all."""
     for tensor in tensors if keep else ():
@@ -163,7 +172,7 @@ class BlockTracker:
             else:  # the model's inputs, which we may have put down to another block
                 for value in tape.storages.values:
                     value.block = name
-        segment = tape.cursor.segment + bool(cut and keeps)
+        segment = tape.cursor.segment + bool((cut and keeps) or _has_freed_weights(tape.cursor))
         tape.cursor.enter(id(module), block.name if block else tape.cursor.block, segment)
         if name is not None and self._bookmark:
             with no_torch_function():

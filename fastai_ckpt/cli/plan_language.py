@@ -95,7 +95,7 @@ def _fused(_: nn.Module, query: Tensor, key: Tensor, value: Tensor, *_a: Any, **
 # %% ../../nbs/source/18_cli/02_plan_language.ipynb #618f6325
 def _build(config: Any, dtype: torch.dtype, rank: int | None) -> Any:
     """The model, with no memory for its weights."""
-    if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
+    if config.is_encoder_decoder or type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
         raise ValueError(
             f"A {config.model_type} model is not a causal language model. Train one step of it "
             "with the callback instead, which prints its peak."

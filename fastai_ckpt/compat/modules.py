@@ -72,10 +72,41 @@ def while_compiling(function: _F) -> _F:
     return function
 
 
+# %% ../../nbs/source/03_compat/07_modules.ipynb #b51032e2
+def _draws(node: Any) -> bool:
+    """Whether a node of the compiler's graph draws numbers. Attention may have no dropout."""
+    if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
+        return False
+    given = zip(node.target._schema.arguments, node.args, strict=False)
+    named = {each.name: each.default_value for each in node.target._schema.arguments}
+    named |= {each.name: item for each, item in given} | node.kwargs
+    # `torch.utils.checkpoint` has the compiler rewind the generator.
+    rewound = look_up("_functorch.partitioners.must_recompute")(node)
+    return named.get("dropout_p", 1) != 0 and not rewound
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #6d92cbbe
+def _with_draws(choose: Callable[..., Any], graph: Any, info: Any, **options: Any) -> list[Any]:
+    """The nodes that the compiler would `choose` to keep, and the results of all that draw."""
+    kept = list(choose(graph, info, **options))
+    for node in filter(_draws, filter(info.is_required_fw, graph.nodes)):
+        kept += node.users if isinstance(node.meta["val"], tuple | list) else [node]
+    return list(dict.fromkeys(kept))
+
+
 # %% ../../nbs/source/03_compat/07_modules.ipynb #23c4e64f
-def compiler_budget(share: float) -> Any:
+@contextlib.contextmanager
+def compiler_budget(share: float) -> Iterator[None]:
     """A context in which the compiler keeps only this `share` of the activations."""
-    return look_up("_functorch.config").patch(activation_memory_budget=share)
+    config, partitioners = look_up("_functorch.config"), look_up("_functorch.partitioners")
+    choose = partitioners.choose_saved_values_set
+    try:
+        partitioners.choose_saved_values_set = functools.partial(_with_draws, choose)
+        # Its cache can't tell our choice from its own.
+        with config.patch(activation_memory_budget=share, enable_autograd_cache=False):
+            yield
+    finally:
+        partitioners.choose_saved_values_set = choose
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #44206bd2

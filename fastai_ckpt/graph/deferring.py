@@ -81,12 +81,13 @@ NOTHING = Deferral(enabled=False)
 def logit_widths(modules: list[nn.Module]) -> frozenset[int]:
     """The widest result of a layer that no layer takes, and the largest vocabulary."""
 
-    def sizes(name: str) -> set[int]:
-        return {size for own in map(vars, modules) if type(size := own.get(name)) is int}
+    def sizes(name: str, layers: list[nn.Module]) -> set[int]:
+        return {size for own in map(vars, layers) if type(size := own.get(name)) is int}
 
-    taken = sizes("in_features")
+    # An embedding's adapter has `in_features` too.
+    taken = sizes("in_features", [m for m in modules if "Embedding" not in type(m).__name__])
     names = "out_features", "num_embeddings"
-    return frozenset(max(sizes(name) - taken, default=0) for name in names)
+    return frozenset(max(sizes(name, modules) - taken, default=0) for name in names)
 
 
 # %% ../../nbs/source/07_graph/11_deferring.ipynb #8adb5b9e
@@ -276,6 +277,7 @@ class Deferrer:
                 if isinstance(result, Deferred) and not operator.is_view:
                     self.sources.note(result.memory, plain)
                 return result
+        del formulas  # or their sources would outlast the tensors that are made from them
         return run_whole(functools.partial(observe, operator), func, args, kwargs, self._evaluate)
 
     def _can_wait(

@@ -50,7 +50,7 @@ from ..operators.facts import Args, Kwargs, Operator, has_shortcut, normalize_ag
 from ..operators.repeating import RandomState
 from .checksums import checksum
 from .tape import CHECKPOINT, SMALL, Scratch, Tape
-from .values import Blank, Op, Value, View, Weight
+from .values import RECOMPUTED, Blank, Op, Value, View, Weight
 from .writes import UnseenWrites, after_write
 
 
@@ -134,6 +134,7 @@ def obstacle_to(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> s
 
 
 # %% ../../nbs/source/07_graph/10_recipes.ipynb #e7db7590
+_DEAR = 4  # times its result: the most that a recipe may hold of what can't be rebuilt
 _FLEETING = "is a weight that has memory only while its layer runs"
 
 
@@ -149,10 +150,12 @@ class RecipeWriter:
     def __init__(self, tape: Tape) -> None:
         self._tape, self._storages = tape, tape.storages
         self._flags: dict[Backend, Flags] = {}
+        self.burdens: set[Value] = set()  # that have no recipe, and are held only for the last one
 
     def write(self, op: Op, args: Args, kwargs: Kwargs) -> str:
         """Make `op` replayable, or say why its arguments don't allow that."""
         operator, backend, tape = op.operator, op.backend, self._tape
+        self.burdens.clear()
         if not backend.supported:
             return f"{operator.name} ran on {backend.device}"
         blanks = operator.updated_statistics(args) if operator.statistics else ()
@@ -178,6 +181,18 @@ class RecipeWriter:
             if tape.undo_log is not None:
                 tape.undo_log.random_states.append(op.random)
         return ""
+
+    def take_back(self, op: Op, result: Any) -> str:
+        """If the recipe of `op` holds far more than its `result`, undo it, and say why."""
+        made = sum(tensor.nbytes for tensor in filter(is_plain, tensors_in(result)))
+        if sum(value.nbytes for value in self.burdens) <= max(_DEAR * made, SMALL):
+            return ""
+        for value in op.inputs:
+            value.readers -= 1
+        while self.burdens:
+            self.burdens.pop().store = RECOMPUTED
+        op.func = None
+        return f"its replay would hold a larger input of {op.operator.name}"
 
     def capture(self, items: Iterable[Any], op: Op) -> list[Any]:
         """`items`, with a lasting reference in place of each tensor."""
@@ -206,6 +221,8 @@ class RecipeWriter:
             # Holding it would take memory that the model's own checkpoint has saved.
             if value.store.tensor is None and in_torch_checkpoint():
                 raise _UnfitArgumentError("can't be rebuilt, and is inside torch.utils.checkpoint")
+            if value.store.tensor is None and not self._tape.skipping:
+                self.burdens.add(value)
         op.inputs += (value,)
         value.readers += 1
         value.read_outside |= outside_custom_function()

@@ -95,6 +95,11 @@ def _copies_onto_itself(operator: Operator, args: Args) -> bool:
 
 
 # %% ../../nbs/source/07_graph/15_recorder.ipynb #bee268f7
+def _is_differentiated(args: Args) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors_in(args))
+
+
+# %% ../../nbs/source/07_graph/15_recorder.ipynb #82d2fce8
 def _written(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> Written:
     # An unknown `out=` tensor gets a value, or it would pass for a new result.
     known_only = operator.in_place or operator.statistics
@@ -103,6 +108,17 @@ def _written(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> Writ
 
 
 # %% ../../nbs/source/07_graph/15_recorder.ipynb #c9c26de4
+def _may_write(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> bool:
+    """Get ready for a write that isn't recorded. It has to be, if it changes one of our values."""
+    written = list(filter(is_plain, operator.written(args, kwargs)))
+    if any(map(tape.storages.find, written)):
+        return False
+    for tensor in written:
+        before_write(tape, None, tensor)
+    return True
+
+
+# %% ../../nbs/source/07_graph/15_recorder.ipynb #33e79a91
 class _Meters(list[Meter]):
     """Those that a recorder counts for, since their own modes would slow each call again."""
 
@@ -149,6 +165,8 @@ class _Writer:
         result = _run(tape, self._checks, op, args, kwargs)
         if not obstacle and (op.func is None or op.random is not None):
             obstacle = _late_obstacle(op, args, kwargs, result)
+        if self.recipes.burdens and not obstacle:
+            obstacle = self.recipes.take_back(op, result)
         if written:
             self.results.add_written(op, args, written, obstacle)
         # A custom function's results are known, or they would pass for a foreign kernel's.
@@ -229,13 +247,10 @@ class Recorder(Interceptor):
         """Only count a call. We can't make room for it: what a steady pass keeps has no recipe."""
         if (tape := self._tape).drops.dead or self._writer.unseen.due:
             self._writer.unseen.before_op(args, kwargs)
-        if operator.writes or operator.statistics:
-            written = list(filter(is_plain, operator.written(args, kwargs)))
-            if any(map(tape.storages.find, written)):  # a new value begins, which takes an op
-                return self.observe(operator, args, kwargs)
-            for tensor in written:
-                before_write(tape, None, tensor)
-        elif operator.convolves:
+        writes = operator.writes or operator.statistics
+        if writes and not _may_write(tape, operator, args, kwargs):
+            return self.observe(operator, args, kwargs)
+        if operator.convolves:
             self._saver.release_unread_input(args[0], args[1])
         result = operator.func(*args, **kwargs)
         tape.cursor.count += 1
@@ -245,7 +260,7 @@ class Recorder(Interceptor):
     def observe(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         """Run a call, and write it down."""
         tape = self._tape
-        if tape.cursor.muted and not torch.is_grad_enabled():
+        if tape.cursor.muted and not _is_differentiated(args):  # FSDP's own work on its weights
             return operator.func(*args, **kwargs)
         if operator.is_view:
             if operator.reshapes and is_plain(args[0]):  # which counts as a change to it

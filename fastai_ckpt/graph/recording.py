@@ -211,6 +211,7 @@ def follow(recording: Recording, schedule: Schedule) -> None:
     if not evicting:
         rebuild_kept(recording, schedule)
         evicting = any(v.policy is OFFLOAD and v.store is RECOMPUTED for v in recording.values)
+    reservation.trusted &= not freed  # its plan has counted on what can't be rebuilt now
     reservation.enter(State.EVICTING if evicting else State.PLANNED)
     if evicting or not reservation.alone:
         for value in recording.values:

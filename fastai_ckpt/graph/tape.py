@@ -33,6 +33,7 @@ from fastai_ckpt.compat.tensors import (
     alias,
     base_of,
     copy_of,
+    is_freed,
     is_weight,
     layout_of,
     on_storage,
@@ -314,7 +315,8 @@ class UndoLog:
         """Put everything back."""
         with unobserved():
             for tensor, original in self._originals.values():
-                tensor.untyped_storage().copy_(original.untyped_storage())
+                if not is_freed(tensor):
+                    tensor.untyped_storage().copy_(original.untyped_storage())
             for tensor, original in self._small_originals():
                 twin = on_storage(tensor.untyped_storage(), layout_of(tensor))
                 twin.copy_(original.view_as(tensor))

@@ -20,7 +20,8 @@ from ..compat.patches import wrap_method
 from ..measure.workload import measure_optimizer
 from ..optimizers.offload import offloads_of
 from ..planning.cost_model import OptimizerMemory
-from ..runtime.checkpointer import decline, expect_state
+from ..runtime.checkpointer import expect_state
+from ..runtime.scheduler import decline
 from ..runtime.step import UnsupportedError
 from .loop import LoopCallback
 

@@ -35,7 +35,7 @@ from ..report.history import History
 from ..report.plan import Plan
 from ..runtime.checkpointer import Checkpointer
 from ..runtime.forward_pass import beside_waiting
-from ..runtime.peaks import watching_validation
+from ..runtime.peaks import warn_if_over, watching_validation
 from ..runtime.step import TrainingStep, this_thread, within
 from ..strategies.base import Strategy
 from ..strategies.memory_aware import BestEffort, Choice, strategy_from
@@ -170,8 +170,16 @@ class CallbackCore(_Settings):
         """Checkpoint `forward`, which runs `model` on `inputs`, and the loss too if `to_loss`."""
         if not (self._on and self._loop and torch.is_grad_enabled()) or this_thread.running:
             return forward()
-        loop = replace(self._loop, includes_loss=to_loss)
-        return self._in_force()[0].record(model, forward, inputs, loop)
+        checkpointer, loop = self._in_force()[0], replace(self._loop, includes_loss=to_loss)
+        earlier = [
+            (meter.peak(), budget)
+            for backend, meter in (self._meters or {}).items()
+            if backend.measures and (budget := self.strategy.budget_on(backend))
+        ]
+        outputs = checkpointer.record(model, forward, inputs, loop)
+        for peak, budget in earlier:  # only now, since a refusal would say more
+            warn_if_over(peak, budget, checkpointer.scheduler.warn_once)
+        return outputs
 
     def _before_backward(self, loss: Tensor) -> None:
         for meter in (self._meters or {}).values():

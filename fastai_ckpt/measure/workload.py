@@ -31,6 +31,7 @@ from fastai_ckpt.compat.modules import (
     buffers_of,
     gathered_sizes,
     in_data_parallel,
+    is_replica,
     parameters_of,
     sharded_units,
     weights_of,
@@ -148,6 +149,7 @@ def _static_memory(workload: "Workload") -> StaticMemory:
     weights, batch, trained = here(own), here(inputs), here(training)
     parallel = any(isinstance(each, DistributedDataParallel) for each in workload.modules)
     buckets = trained * (workload.in_data_parallel or parallel)
+    summed = trained * any(map(is_replica, workload.modules[:1]))  # after the backward pass
     replaced = bytes_of([*loop.loaded, *inputs]) - bytes_of(inputs)
     counted = [*own, *inputs, *workload.state()]
     others = here([*counted, *loop.others()]) - here(counted)
@@ -159,7 +161,7 @@ def _static_memory(workload: "Workload") -> StaticMemory:
         optimizer=state,
         batch=math.ceil(batch * (_BATCHES_IN_A_LEARNER if workload.in_loop else 1)) + replaced,
         other=max(workload.allocated - present - buckets, others) + _gathered_bytes(workload),
-        stepping=stepping,
+        stepping=max(stepping, summed),
         present=max(present + others, workload.allocated),
         on_host=on_host,
         trained=trained // max((each.itemsize for each in training), default=1),

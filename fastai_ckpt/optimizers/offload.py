@@ -17,6 +17,7 @@ __all__ = [
 import functools
 import itertools
 import re
+import warnings
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,12 +28,18 @@ from torch import Tensor, UntypedStorage, nn
 
 from ..backends.host import Lane, host_bytes
 from ..backends.registry import backend_for
+from ..compat.dispatch import without_compiler
 from ..compat.modules import first_after_step, step_without_hooks, weights_of
 from ..compat.tensors import is_dense, layout_of, on_storage, tensors_sharing
+from ..errors import RoundingWarning
 
 # %% ../../nbs/source/06_optimizers/00_offload.ipynb #fc4fa2bb
 _BUNDLES = 32  # or more, if the weights allow
 IN_FLIGHT = 3  # bundles: one arrives, one is stepped, and one leaves
+_UNCOMPILED = (
+    "The optimizer's state waits on the host, so its step runs without the compiler, and may round "
+    "differently from a compiled one. Pass offload=False to forbid that."
+)
 Slot = tuple[dict[str, Any], str, Tensor]  # a weight's state, a name in it, and the weight
 
 
@@ -256,12 +263,19 @@ class TorchOffload(StateOffload):
             if not self.wanted:
                 self.bring_back()
                 return loss
-            self.step(functools.partial(step_without_hooks(optimizer), optimizer))
-            self._hidden = {weight: weight.grad for weight in self.weights()}
-            _set_gradients(dict.fromkeys(self._hidden))
+            self._step_instead(torch.compiler.is_compiling())
             return loss
 
         return (optimizer, whole_step), {}
+
+    @without_compiler  # type: ignore[untyped-decorator]
+    def _step_instead(self, compiled: bool) -> None:
+        """Step in bundles, and leave no gradient for the step that was called."""
+        if compiled:
+            warnings.warn(_UNCOMPILED, RoundingWarning, stacklevel=1)
+        self.step(functools.partial(step_without_hooks(self.optimizer), self.optimizer))
+        self._hidden = {weight: weight.grad for weight in self.weights()}
+        _set_gradients(dict.fromkeys(self._hidden))
 
     def _after_step(self, *_: Any) -> None:
         _set_gradients(self._hidden)

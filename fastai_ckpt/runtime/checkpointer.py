@@ -8,7 +8,6 @@ __all__ = [
     "Checkpointer",
     "ParallelPass",
     "RunReplica",
-    "decline",
     "expect_state",
     "replicate",
     "replicating",
@@ -38,7 +37,6 @@ from fastai_ckpt.compat.modules import (
 from fastai_ckpt.runtime.step import (
     COMPILED_WHOLE,
     EVALUATING,
-    NOTHING_SAVED,
     UnsupportedError,
     check_supported,
     decline_traced,
@@ -61,7 +59,7 @@ from ..planning.cost_model import OptimizerMemory
 from ..strategies.base import Strategy, check_strategy
 from .compiled import CompiledPass, compiled_whole
 from .forward_pass import ForwardPass, Inspector, beside_waiting
-from .scheduler import Scheduler
+from .scheduler import Scheduler, decline
 
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #ae57a09a
 REPLICATE = "_replicate_for_data_parallel"  # the method by which PyTorch copies one module
@@ -147,7 +145,7 @@ def _record(forward_pass: ForwardPass, forward: Callable[[], _T]) -> _T:
 def _run_replica(
     owner: "Checkpointer",
     structure: Structure,
-    schedulers: dict[Backend, Scheduler],
+    loop: Loop | None,
     replica: nn.Module,
     forward: Callable[..., Any],
     /,
@@ -161,6 +159,10 @@ def _run_replica(
     workload = Workload(all_modules(replica), held_tensors([args, kwargs]))
     if workload.backend is not (first := backend_of(structure.modules[""].parameters())):
         workload.loop = replace(workload.loop, optimizer=OptimizerMemory(0, 0, 0))
+    elif loop is not None:  # its optimizer is on this device, and its loss is outside the replica
+        loop = Loop(loop.optimizer, includes_loss=False)
+        workload = Workload(workload.modules, workload.inputs, loop)
+    schedulers = owner._replicas
     if workload.backend not in schedulers:
         schedulers[workload.backend] = Scheduler(owner.strategy, owner.scheduler.warn_once)
     workload.whole, scheduler = True, schedulers[workload.backend]
@@ -171,15 +173,6 @@ def _run_replica(
     peaks = [(name, plan.peak_bytes or 0, plan.plain_peak_bytes or 0) for name, plan in plans]
     owner.scheduler.plan = replace(plans[0][1], devices=tuple(peaks)) if plans else None
     return outputs
-
-
-# %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #91442209
-def decline(scheduler: Scheduler, error: UnsupportedError) -> None:
-    """Warn that a pass will run as it does without us, or raise if it has a limit to keep."""
-    if scheduler.strategy.names_limit():
-        raise error
-    if scheduler.strategy.drops:
-        scheduler.warn_once(f"{NOTHING_SAVED}{error}")
 
 
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #0e427619
@@ -266,7 +259,7 @@ class Checkpointer:
         workload.whole |= self.inspector is not None
         ranks.sharded |= bool(workload.sharded)
         if self.strategy.drops and (parallels := replicating(modules)):
-            runs = {each.module: runner_of_replicas(self, each.module) for each in parallels}
+            runs = {each.module: runner_of_replicas(self, each.module, loop) for each in parallels}
             return ParallelPass(self.scheduler, workload, structure, runs)
         if self.strategy.minds_other_passes():
             self.scheduler.has_several_passes |= bool(waiting_for(self.scheduler))
@@ -316,8 +309,11 @@ class Checkpointer:
 
 
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #f6926567
-def runner_of_replicas(owner: Checkpointer, module: nn.Module) -> RunReplica:
+def runner_of_replicas(
+    owner: Checkpointer, module: nn.Module, loop: Loop | None = None
+) -> RunReplica:
     """A function that runs the copies that `nn.DataParallel` makes of `module`."""
+    loop = loop or next(iter(owner._loops.values()), None)
     if owner._structure is not None and module is not owner._structure.modules[""]:
         owner = owner._parts.setdefault(module, Checkpointer(owner.strategy, summary=False))
-    return functools.partial(_run_replica, owner, owner.bind(module), owner._replicas)
+    return functools.partial(_run_replica, owner, owner.bind(module), loop)

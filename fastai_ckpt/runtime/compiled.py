@@ -16,12 +16,22 @@ from typing import Any, cast
 
 import torch
 from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from fastai_ckpt.compat.modules import (
+    all_modules,
+    buffers_of,
+    compiled_call,
+    compiler_budget,
+    forget_compiled,
+    parameters_of,
+    sharded_units,
+)
 
 from ..backends.registry import HOST, Autocast
 from ..blocks.structure import Structure
 from ..compat.allocators import is_profiling
 from ..compat.dispatch import no_autocast
-from ..compat.modules import buffers_of, compiled_call, compiler_budget, forget_compiled
 from ..compat.patches import Patch, wrap_method
 from ..compat.tensors import bytes_of
 from ..errors import BudgetError, RoundingWarning
@@ -33,20 +43,31 @@ from ..report.plan import Plan
 from ..sizes import format_size
 from ..strategies.memory_aware import MemoryAware
 from .forward_pass import ForwardPass, dry_run, forecast_of, preserved, roots_of
-from .scheduler import Scheduler
-from .step import this_thread
+from .scheduler import Scheduler, decline
+from .step import UnsupportedError, this_thread
 
 # %% ../../nbs/source/13_runtime/05_compiled.ipynb #0f28f0b9
 _MOST = 0.8  # a compiled module with more than this share of the weights is the whole model
 _LOW = 0.3  # the first setting to try when the limit is not a number of bytes, such as "low"
 _GROWTH = 1.1  # a setting is checked again once the inputs have grown by this factor
+_NOT_TRAINED = (
+    "The compiled part, which has most of this model's weights, ran without gradients. If it is a "
+    "teacher, freeze it with requires_grad_(False), so that the rest is checkpointed."
+)
 
 
 # %% ../../nbs/source/13_runtime/05_compiled.ipynb #6bd0a836
 def compiled_whole(structure: Structure) -> nn.Module | None:
     """The compiled module that is nearly all of a model, if there is one."""
+
+    def sizes(module: nn.Module) -> tuple[int, int]:
+        weights = parameters_of(all_modules(module))
+        return bytes_of(weights), bytes_of(each for each in weights if each.requires_grad)
+
+    weights, trained = sizes(structure.modules[""]) if structure.compiled else (0, 0)
     for module in structure.compiled:
-        if bytes_of(module.parameters()) > _MOST * bytes_of(structure.modules[""].parameters()):
+        own, own_trained = sizes(module)
+        if own > _MOST * weights and own_trained >= _MOST * trained:  # a frozen teacher is not
             return module
     return None
 
@@ -97,6 +118,13 @@ def _peak_at(share: float, workload: Workload, call: Callable[[], Any]) -> int:
 
 
 # %% ../../nbs/source/13_runtime/05_compiled.ipynb #fa470851
+def _runs_collectives(module: nn.Module) -> bool:
+    """Whether its calls wait for the other ranks, so that all have to make as many."""
+    modules, kinds = all_modules(module), DistributedDataParallel | nn.SyncBatchNorm
+    return bool(sharded_units(modules)) or any(isinstance(each, kinds) for each in modules)
+
+
+# %% ../../nbs/source/13_runtime/05_compiled.ipynb #99faa5af
 def _choose_share(
     scheduler: Scheduler,
     workload: Workload,
@@ -110,12 +138,12 @@ def _choose_share(
     room, plain = limit.nbytes - forecast.step.loss_bytes, int(forecast.step.plain_profile().max())
     floor, peaks = max(forecast.step.needs()), {}
     guess = min(max((room - floor) / max(plain - floor, 1), 0), 1) if limit.nbytes else _LOW
-    for share in dict.fromkeys([round(guess, 2), round(guess / 2, 2), 0]):
+    for share in (round(guess, 2), round(guess / 2, 2), 0):
         forget_compiled(module)
         peaks[share] = _peak_at(share, workload, call)
-        if peaks[share] <= room:
+        if (peaks[share] <= room or not share) and not _runs_collectives(module):
             break
-    best = min(peaks, key=peaks.__getitem__)
+    best = min(peaks, key=lambda share: max(peaks[share], room))
     if best != share:
         forget_compiled(module)
     outcome = (
@@ -156,7 +184,8 @@ class CompiledPass(ForwardPass):
         if not torch.is_grad_enabled():
             return call()
         checked, share = self.scheduler.compiler_shares.get(self._key.kind, (None, 1.0))
-        if checked is None or self._key.growth_over(checked) > _GROWTH:
+        grown = checked is not None and self._key.growth_over(checked) > _GROWTH
+        if checked is None or (grown and not _runs_collectives(self._module)):
             self.workload.loop = replace(self.workload.loop, includes_loss=False)
             with preserved(self.workload.modules, [self.workload.backend]):
                 forecast = _eager_forecast(self.workload, self._structure, call)
@@ -165,6 +194,11 @@ class CompiledPass(ForwardPass):
             self.scheduler.compiler_shares[self._key.kind] = self._key, share
         with compiler_budget(share):
             return call()
+
+    def finish(self, outputs: object) -> None:
+        if self._key.kind not in self.scheduler.compiler_shares and roots_of(outputs):
+            decline(self.scheduler, UnsupportedError(_NOT_TRAINED))
+        super().finish(outputs)
 
     def close(self, outputs: object = None) -> Recording:
         if self._patch is not None:

@@ -29,8 +29,9 @@ from ...measure.workload import Loop
 from ...module import checkpointers_in
 from ...report.history import Bytes
 from ...report.plots import plot_history
-from ...runtime.checkpointer import Checkpointer, decline
+from ...runtime.checkpointer import Checkpointer
 from ...runtime.forward_pass import ForwardPass
+from ...runtime.scheduler import decline
 from ...runtime.step import UnsupportedError, within
 from ...strategies.memory_aware import BestEffort
 from ..loop import CallbackCore, ExtraPasses
