@@ -119,6 +119,33 @@ def test_a_model_compiled_whole_draws_no_new_numbers_in_its_backward_pass(draw):
     assert_identical(trained(lambda model: CheckpointModule(model, "min")), plain)
 
 
+def centre(self, x):
+    centred = (x - self.mean).tanh()
+    self.mean.lerp_(x.detach().mean(0), 0.5)
+    return centred
+
+
+@pytest.mark.filterwarnings("ignore::fastai_ckpt.RoundingWarning")
+@pytest.mark.parametrize("state", ["spectral norm", "a running mean", "batch norm"])
+def test_a_model_compiled_whole_may_update_what_it_has_read_and_come_after_a_stem(state):
+    def block():
+        running = Lambda(centre)
+        running.register_buffer("mean", torch.zeros(128))
+        inner = {"a running mean": running, "batch norm": nn.BatchNorm1d(128)}.get(state, nn.GELU())
+        up = nn.Linear(32, 128)
+        up = nn.utils.spectral_norm(up) if state == "spectral norm" else up
+        return nn.Sequential(up, inner, nn.Linear(128, 32))
+
+    def trained(wrap):
+        seed()
+        body = torch.compile(nn.Sequential(block(), block()), backend="aot_eager")
+        step = lambda model: sum(loss_of(model(torch.randn(400, 4))) for _ in range(2))  # noqa: E731
+        return train(wrap(nn.Sequential(nn.Linear(4, 32), body)), step, 2)
+
+    plain = trained(lambda model: model)
+    assert_identical(trained(lambda model: CheckpointModule(model, "min")), plain)
+
+
 def distilling(frozen):
     def forward(self, x):
         with torch.no_grad():

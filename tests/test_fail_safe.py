@@ -21,6 +21,8 @@ from fastai_ckpt import (
 )
 from fastai_ckpt.backends.registry import HOST
 from fastai_ckpt.cli.main import main
+from fastai_ckpt.compat.autograd import in_backward
+from fastai_ckpt.compat.dispatch import is_unobserved
 from fastai_ckpt.operators.purity import barred
 from fastai_ckpt.operators.repeating import RandomState
 from tests.helpers import Lambda, assert_identical, loss_of, mlp, run_python, seed, train
@@ -58,13 +60,7 @@ def step(model):
 def test_a_kernel_that_does_not_repeat_is_kept_and_training_is_exact(strategy):
     def run(wrap):
         seed()
-        seen = []
-
-        def worse_each_time(x):  # the first call on any input is the reference
-            seen.append(x.sum().item())
-            return 1e-3 * (seen.count(seen[-1]) - 1)
-
-        with erf_plus(worse_each_time):
+        with erf_plus(lambda _: 1e-3 * (is_unobserved() or in_backward())):  # in any other run
             return train(model := wrap(with_erf()), step), model
 
     with pytest.warns(CheckpointWarning, match="erf doesn't repeat itself on cpu") as warned:

@@ -542,11 +542,12 @@ def test_a_compiled_step_runs_in_bundles_and_says_that_it_is_not_compiled():
 def test_the_state_waits_on_the_host_under_data_parallel(around):
     def trained(limited):
         optimizer = torch.optim.Adam((model := deep(12, 384, dropout=0)).parameters())
-        budget = tight(model) + nbytes(model.parameters())
+        budget = tight(model) + int(2.8 * nbytes(model.parameters()))
         wrap = lambda m: CheckpointModule(m, budget, optimizer=optimizer) if limited else m  # noqa: E731
         run = wrap(nn.DataParallel(model)) if around else nn.DataParallel(wrap(model))
         for _ in range(3):
-            loss_of(run(batch())).backward()
+            for _ in range(2):
+                loss_of(run(batch())).backward()
             optimizer.step()
             optimizer.zero_grad()
         assert on_host(state_of(optimizer)) == limited

@@ -165,3 +165,17 @@ def test_no_large_tensor_is_held_only_to_replay_a_small_one():
     first = peak_bytes(lambda: loss_of(ours(x)).backward())
     assert first < 1.1 * step_peak(make(), x)
     assert_trains_alike(make, lambda m: CheckpointModule(m, "min"), lambda m: loss_of(m(x)), 4)
+
+
+def chamfer(self, x):
+    distances = torch.cdist(self.layer(x), x)
+    return distances.min(0).values.mean() + distances.min(1).values.mean()
+
+
+@pytest.mark.parametrize(
+    "forward", [lambda self, x: (self.layer(x) @ x.T).max(1).values, chamfer], ids=["max", "sum"]
+)
+def test_the_first_step_takes_no_more_than_a_plain_one_where_one_tensor_is_the_peak(forward):
+    make, x = lambda: Lambda(forward, layer=nn.Linear(8, 8)), torch.randn(1000, 8)
+    ours = CheckpointModule(make(), "low")
+    assert peak_bytes(lambda: loss_of(ours(x)).backward()) < 1.05 * step_peak(make(), x)

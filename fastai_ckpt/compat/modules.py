@@ -34,8 +34,10 @@ __all__ = [
 import contextlib
 import datetime
 import functools
+import operator
 import re
 from collections.abc import Callable, Iterator
+from itertools import islice
 from typing import Any, TypeVar
 
 import torch
@@ -86,11 +88,24 @@ def _draws(node: Any) -> bool:
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #6d92cbbe
-def _with_draws(choose: Callable[..., Any], graph: Any, info: Any, **options: Any) -> list[Any]:
-    """The nodes that the compiler would `choose` to keep, and the results of all that draw."""
-    kept = list(choose(graph, info, **options))
-    for node in filter(_draws, filter(info.is_required_fw, graph.nodes)):
-        kept += node.users if isinstance(node.meta["val"], tuple | list) else [node]
+def _readers_of_written(graph: Any) -> Iterator[Any]:
+    """The nodes that read an input which the graph writes to, or a view of one."""
+    write = torch.ops.aten.copy_.default
+    written = [node.args[0] for node in graph.nodes if node.target is write]
+    for source in written:
+        for node in source.users:
+            if node.target is operator.getitem or getattr(node.target, "is_view", False):
+                written.append(node)
+            elif node.target is not write and node.op == "call_function":
+                yield node
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #9c10b0d6
+def _keep_safely(choose: Callable[..., Any], graph: Any, info: Any, **options: Any) -> list[Any]:
+    """The nodes that the compiler would `choose` to keep, and what it couldn't make again."""
+    kept, unsafe = choose(graph, info, **options), filter(_draws, graph.nodes)
+    for node in filter(info.is_required_fw, [*unsafe, *_readers_of_written(graph)]):
+        kept = [*kept, *(node.users if isinstance(node.meta["val"], tuple | list) else [node])]
     return list(dict.fromkeys(kept))
 
 
@@ -101,7 +116,7 @@ def compiler_budget(share: float) -> Iterator[None]:
     config, partitioners = look_up("_functorch.config"), look_up("_functorch.partitioners")
     choose = partitioners.choose_saved_values_set
     try:
-        partitioners.choose_saved_values_set = functools.partial(_with_draws, choose)
+        partitioners.choose_saved_values_set = functools.partial(_keep_safely, choose)
         # Its cache can't tell our choice from its own.
         with config.patch(activation_memory_budget=share, enable_autograd_cache=False):
             yield
@@ -228,7 +243,7 @@ def gathered_sizes(units: list[nn.Module]) -> list[tuple[int, bool]]:
 # %% ../../nbs/source/03_compat/07_modules.ipynb #f2f0bcc0
 def older_sharding(modules: list[nn.Module]) -> str:
     """The name of a way of sharding that swaps a weight's memory, if `modules` are under one."""
-    for weight in parameters_of([module for module in modules if module._parameters][:1]):
+    for weight in parameters_of([*islice((each for each in modules if each._parameters), 1)]):
         if "ds_tensor" in vars(weight):
             return "DeepSpeed's third stage (ZeRO-3)"
         if "_fsdp_flattened" in vars(weight):

@@ -22,6 +22,7 @@ __all__ = [
     "no_subclass_function",
     "on_storage",
     "parts_of",
+    "storage_address",
     "tensor_leaves",
     "tensors_in",
     "tensors_sharing",
@@ -37,7 +38,7 @@ import dataclasses
 import functools
 import sys
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -52,6 +53,8 @@ tree_flatten = private("utils._pytree.tree_flatten")
 tree_unflatten = private("utils._pytree.tree_unflatten")
 _leaves = private("utils._pytree.tree_iter")  # `tree_flatten` holds its leaves in a cycle
 _use_count, _is_zero = private("_C._storage_Use_Count"), private("Tensor._is_zerotensor")
+# Asking a tensor for its storage object would stop autograd from adding to it in place.
+storage_address: Callable[[Tensor], int] = private("_C._storage_address")
 _has_storage = private("_C._has_storage")
 _refuse_pointer = private("_C._set_storage_data_ptr_access_error_msg")
 no_subclass_function = private("_C.DisableTorchFunctionSubclass")  # modes still see each call

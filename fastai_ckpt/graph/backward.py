@@ -44,6 +44,15 @@ from fastai_ckpt.compat.autograd import (
     running_node,
     sequence_nr,
 )
+from fastai_ckpt.compat.tensors import (
+    Layout,
+    alias,
+    base_of,
+    copy_of,
+    layout_of,
+    storage_address,
+    version,
+)
 from fastai_ckpt.graph.evictor import (
     Reservation,
     State,
@@ -62,7 +71,6 @@ from ..compat.dispatch import in_vmap, is_unobserved, no_torch_function
 from ..compat.interceptor import WriteWatch
 from ..compat.modules import weights_of
 from ..compat.observer import Substituting
-from ..compat.tensors import Layout, alias, base_of, copy_of, layout_of, version
 from ..errors import CheckpointError, RoundingWarning
 from ..operators.facts import RUNNING_STATISTICS, Args, Kwargs, describe
 from .checksums import Pair, compare, read_verdicts, verify_now
@@ -86,7 +94,7 @@ class Backward:
         self.reservation = reservation or Reservation()
         # How many allocations had failed before its forward pass
         self.failures = len(self.reservation.backend.failures)
-        # What only recipes read, such as inputs and buffers, by the id of their storage.
+        # What only recipes read, such as inputs and buffers, by the address of their storage.
         self.externals: dict[int, weakref.ref[Value]] = {}
         self.unverified: list[Pair] = []  # from the forward pass, which must not wait for them
         self.weights = Weights()
@@ -122,10 +130,11 @@ class Backward:
         """Whether to hear of writes while it runs. A GPU would have to wait for that."""
         return self.wary or not self.reservation.backend.runs_ahead
 
-    def external_on(self, storage: torch.UntypedStorage) -> Value | None:
-        """The input or buffer that its recipes read from `storage`, if there is one."""
-        value = reference() if (reference := self.externals.get(id(storage))) else None
-        return value if value and value.origin() is storage and not value.store.copied else None
+    def external_on(self, tensor: Tensor) -> Value | None:
+        """The input or buffer that its recipes read from the storage of `tensor`, if any."""
+        reference = self.externals.get(address := storage_address(tensor))
+        kept = value.store.tensor if (value := reference() if reference else None) else None
+        return value if kept is not None and storage_address(kept) == address else None
 
     def _arrange(self, reservation: Reservation) -> None:
         """Leave the backward pass to its plan if that will do, and to the evictor if not."""
@@ -167,12 +176,12 @@ def is_waiting() -> bool:
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #2c9c13b4
-def rescue_from_pending(storage: torch.UntypedStorage) -> None:
-    """Give each waiting pass a copy of `storage`, if its recipes read it, before it is written."""
+def rescue_from_pending(tensor: Tensor) -> None:
+    """Give each waiting pass a copy of `tensor`, if its recipes read it, before it is written."""
     for backward in _pending_now() if pending else ():
-        value = backward.external_on(storage)
+        value = backward.external_on(tensor)
         if not in_backward():  # there a weight is stepped, or FSDP fills it again
-            backward.weights.rescue(storage)
+            backward.weights.rescue(tensor.untyped_storage())
         elif value:
             hooks_write.set()
         kept = value.store.tensor if value else None
@@ -191,7 +200,7 @@ def _before_write(func: Any, args: Args, kwargs: Kwargs) -> None:
     for tensor in filter(is_plain, written):
         for backward in () if in_backward() else _pending_now():
             backward.weights.mark_if_stepped(tensor.untyped_storage())
-        rescue_from_pending(tensor.untyped_storage())
+        rescue_from_pending(tensor)
 
 
 # %% ../../nbs/source/07_graph/05_backward.ipynb #f9d5a51d
@@ -212,11 +221,10 @@ def note_step(optimizer: Any, *_: Any) -> None:
         return
     verify_now()
     stepped = [weight for weight in weights_of(optimizer) if weight.grad is not None]
-    storages = [weight.untyped_storage() for weight in stepped if is_plain(weight)]
     for backward in _pending_now():
-        for storage in storages:
-            backward.weights.mark_stepped(storage)
-            if value := backward.external_on(storage):
+        for weight in filter(is_plain, stepped):
+            backward.weights.mark_stepped(weight.untyped_storage())
+            if value := backward.external_on(weight):
                 value.store.version = STEPPED
 
 

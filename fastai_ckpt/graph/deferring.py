@@ -60,9 +60,9 @@ class Deferral:
 
     def is_logits(self, tensor: Tensor) -> bool:
         """Whether `tensor` is large, and has the width of logits."""
-        if not (tensor.ndim > 1 and is_large(2 * tensor.numel() * tensor.itemsize)):  # once cast
+        if tensor.is_nested or tensor.ndim < 2 or tensor.shape[-1] not in self.widths:
             return False
-        return is_plain(tensor) and tensor.shape[-1] in self.widths
+        return is_plain(tensor) and is_large(2 * tensor.nbytes)  # once it is cast
 
     def defers_product(self, left: Tensor, right: Tensor) -> bool:
         """Whether the product of two matrices is too large to be made."""

@@ -134,7 +134,6 @@ def obstacle_to(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> s
 
 
 # %% ../../nbs/source/07_graph/10_recipes.ipynb #e7db7590
-_DEAR = 4  # times its result: the most that a recipe may hold of what can't be rebuilt
 _FLEETING = "is a weight that has memory only while its layer runs"
 
 
@@ -183,9 +182,9 @@ class RecipeWriter:
         return ""
 
     def take_back(self, op: Op, result: Any) -> str:
-        """If the recipe of `op` holds far more than its `result`, undo it, and say why."""
+        """If the recipe of `op` holds more than its `result`, undo it, and say why."""
         made = sum(tensor.nbytes for tensor in filter(is_plain, tensors_in(result)))
-        if sum(value.nbytes for value in self.burdens) <= max(_DEAR * made, SMALL):
+        if sum(value.nbytes for value in self.burdens) <= max(made, SMALL):
             return ""
         for value in op.inputs:
             value.readers -= 1

@@ -195,7 +195,7 @@ class Recorder(Interceptor):
         self._saver = Saver(tape, known)
         deferrer = self._deferrer = Deferrer(tape, deferral, self, self._saver.pack)
         self.would_defer, self.abandon = deferrer.would_defer, deferrer.sources.abandon
-        writer = _Writer(tape, keep_all, Checks(trying, deferral), deferrer, known)
+        writer = _Writer(tape, keep_all, Checks(trying), deferrer, known)
         self._functions = Functions(tape, writer.recipes, writer.results, writer.unseen)
         self._writer, self._keep_all = writer, keep_all
 

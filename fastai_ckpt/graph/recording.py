@@ -15,6 +15,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from fastai_ckpt.compat.tensors import (
+    alias,
+    is_freed,
+    is_shared,
+    on_storage,
+    storage_address,
+    version,
+)
 from fastai_ckpt.graph.schedule import (
     KEEP,
     OFFLOAD,
@@ -26,7 +34,6 @@ from fastai_ckpt.graph.schedule import (
 
 from ..backends.registry import Autocast
 from ..compat.autograd import free_without_recursion, next_sequence_nr
-from ..compat.tensors import alias, is_freed, is_shared, on_storage, version
 from .backward import Backward, Save
 from .evictor import Reservation, State, plan_fits
 from .path import Path
@@ -258,7 +265,7 @@ def seal(recording: Recording, schedule: Schedule) -> None:
                 held.append(weakref.ref(value))
             exposed = value not in recording.saved or (value.readers and value.recipe is None)
             if not store.copied and (value.external or exposed):
-                backward.externals[id(value.origin())] = weakref.ref(value)
+                backward.externals[storage_address(tensor)] = weakref.ref(value)
         elif store is not RECOMPUTED:
             backward.reservation.ledger.add(store, store.nbytes)
             fetched[value] = _fetch_later(value)

@@ -6,6 +6,7 @@
 __all__ = ["DISTURBED", "Checks", "drew_alone", "make_way_after", "try_again"]
 
 # %% ../../nbs/source/07_graph/12_trials.ipynb #a4de7444
+import functools
 import random
 import threading
 import time
@@ -25,7 +26,6 @@ from ..operators.facts import Args, Kwargs, Operator
 from ..operators.purity import bar, barred
 from ..operators.repeating import RandomState, copy_of_generator
 from .checksums import checksum, differ
-from .deferring import Deferral
 from .evictor import give_way
 from .recipes import backend_of_call, is_by_product, with_blanks
 from .tape import Tape
@@ -33,16 +33,21 @@ from .values import Op, resolve
 
 
 # %% ../../nbs/source/07_graph/12_trials.ipynb #4ff90bf7
-def _same(op: Op, one: Any, other: Any) -> bool:
-    """Whether two results of `op` agree in all that would be rebuilt and compared."""
-    operator, results = op.operator, tensors_in(one)
-    for position, pair in enumerate(zip(results, tensors_in(other), strict=True)):
-        undefined = position == operator.workspace or is_by_product(operator, position, results)
-        if is_plain(pair[0]) and not undefined:
-            storages = [tensor.untyped_storage() for tensor in pair]
-            if differ(*(checksum(storage) for storage in storages)):
-                return False
-    return True
+def _checksums(op: Op, result: Any) -> list[Tensor]:
+    """Those of all that would be rebuilt and compared of a `result` of `op`."""
+    operator, results = op.operator, tensors_in(result)
+    return [
+        checksum(tensor.untyped_storage())
+        for at, tensor in enumerate(results)
+        if is_plain(tensor) and at != operator.workspace
+        if not is_by_product(operator, at, results)
+    ]
+
+
+# %% ../../nbs/source/07_graph/12_trials.ipynb #a3119590
+def _agrees(op: Op, result: Any, expected: list[Tensor]) -> bool:
+    own = _checksums(op, result)
+    return len(own) == len(expected) and not any(map(differ, own, expected))
 
 
 # %% ../../nbs/source/07_graph/12_trials.ipynb #fb88e82a
@@ -58,13 +63,14 @@ def _run_again(op: Op, args: Args, kwargs: Kwargs, generator: torch.Generator | 
 
 
 # %% ../../nbs/source/07_graph/12_trials.ipynb #a866ac3f
-def _repeats(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
+def _rehearse(op: Op, args: Args, kwargs: Kwargs) -> list[Tensor]:
+    """The checksums of what a replay of `op` gives."""
     if op.random is None:
-        return _same(op, result, _run_again(op, args, kwargs, None))
+        return _checksums(op, _run_again(op, args, kwargs, None))
     # A kernel that ignores the generator that it is given must not move the real one.
     present = RandomState(op.random.generator)
     try:
-        return _same(op, result, _run_again(op, args, kwargs, op.random.fork()))
+        return _checksums(op, _run_again(op, args, kwargs, op.random.fork()))
     finally:
         if op.backend.untried:
             present.restore()
@@ -114,7 +120,7 @@ def drew_alone(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
         _advances[call] = op.backend.advance(op.random.fork(), private)
     with unobserved():
         undisturbed = torch.equal(private.get_state(), present.get_state())
-    return undisturbed or _same(op, result, again)
+    return undisturbed or _agrees(op, result, _checksums(op, again))
 
 
 # %% ../../nbs/source/07_graph/12_trials.ipynb #fe0fd877
@@ -141,7 +147,8 @@ def _repeats_without_drawing(repeats: Callable[[], bool]) -> bool:
 # %% ../../nbs/source/07_graph/12_trials.ipynb #825f756c
 def try_again(op: Op, repeats: Callable[[], bool]) -> bool:
     """Ask `repeats`, which runs `op` a second time. If it says no, that operator is barred."""
-    name, failures, op.tried = op.operator.name, len(op.backend.failures), True
+    name, failures = op.operator.name, len(op.backend.failures)
+    op.tried = op.operator.foreign or op.backend.untried
     try:
         if _repeats_without_drawing(repeats) if op.operator.foreign else repeats():
             return True
@@ -185,13 +192,18 @@ def make_way_after(
 class Checks:
     """Runs the ops of a new path. If `trying`, it runs each distinct kernel twice."""
 
-    def __init__(self, trying: bool, deferral: Deferral) -> None:
-        self._trying, self._deferral = trying, deferral
-        self._tried: set[Hashable] = set()
+    def __init__(self, trying: bool) -> None:
+        self._trying, self._tried = trying, set[Hashable]()
 
     def run(self, op: Op, args: Args, kwargs: Kwargs) -> Any:
         """Run `op` and time it. If it doesn't repeat itself, it loses its recipe."""
-        tensors = tensors_in((*args, *kwargs.values()))
+        tried = self._is_to_be_tried(op, tensors_in((*args, *kwargs.values())))
+        expected = functools.cache(lambda: _rehearse(op, args, kwargs))
+        # The trial comes first, so that its result is gone by the real run. A kernel that we don't
+        # know may have a side effect, or fail there, so its trial comes second.
+        if tried and not (op.operator.foreign or op.backend.untried):
+            expected()
+        failures = len(op.backend.failures)
         op.backend.synchronize()
         start = time.perf_counter()
         result = op.operator.func(*args, **kwargs)
@@ -199,21 +211,17 @@ class Checks:
         op.seconds = time.perf_counter() - start
         if op.func is None and op.operator.convolves:  # its workspace has to be known
             op.args, op.inputs = with_blanks(args, (0, 1, 2)), ()
-        if self._is_to_be_tried(op, tensors, result):
-            try_again(op, lambda: _repeats(op, args, kwargs, result))
+        if tried and len(op.backend.failures) == failures:  # or cuDNN may have changed its engine
+            try_again(op, lambda: _agrees(op, result, expected()))
         return result
 
-    def _is_to_be_tried(self, op: Op, tensors: list[Tensor], result: Any) -> bool:
-        # A second result is no burden where a gradient of its size will follow.
+    def _is_to_be_tried(self, op: Op, tensors: list[Tensor]) -> bool:
         learning = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
         wanted = (self._trying and learning) or not (op.operator.common or op.operator.random)
         if op.func is None or not (wanted or op.backend.untried):
             return False
         fills = op.backend.untried and op.operator.random and not op.target
         if op.operator.in_place and not fills:
-            return False
-        # There may be room for only one copy of the logits.
-        if not op.operator.foreign and any(map(self._deferral.is_logits, tensors_in(result))):
             return False
         count = len(self._tried)
         self._tried.add((op.operator, *[(t.dtype, t.shape, t.stride()) for t in tensors]))

@@ -426,7 +426,7 @@ class Op:
     temporary_bytes: int = 0  # if it is a custom function: the peak of the results inside it
     seconds: float = 0.0
     watched: bool = False  # a steady pass has to record it: it runs in chunks, or begins deferring
-    tried: bool = False  # it was run a second time, to see whether it repeats
+    tried: bool = False  # it was run again beside its first result, to see whether it repeats
 
     def run_in_chunks(self, substitute: Substitute) -> None:
         """Have `substitute` run it, now and in any replay."""

@@ -67,8 +67,8 @@ def before_write(tape: Tape, value: Value | None, tensor: Tensor) -> None:
         if tape.undo_log is not None:
             # After a shortcut, a tensor that we don't know is most likely an activation.
             tape.undo_log.before_write(tensor, only_small=not tape.storages.numbered)
-        tape.backward.weights.rescue(storage := tensor.untyped_storage())
-        rescue_from_pending(storage)
+        tape.backward.weights.rescue(tensor.untyped_storage())
+        rescue_from_pending(tensor)
     if value is None:
         return
     if value in tape.saves.of:

@@ -189,13 +189,18 @@ def probe_op(op: Op, bench: Bench) -> Cost | None:
         return functools.partial(with_zeros.call, bases)
 
     arguments = _signature([op.args, list((op.kwargs or {}).items()), op.flags])
+    failures = len(op.backend.failures)
     try:
         with op.backend.flags.using(op.flags or op.backend.flags.read()):
             return _measure((op.func or op.operator, bench.backend, arguments), prepare, bench)
     except Exception as error:  # such as a division of integers by zero
-        if op.backend.is_out_of_memory(error):
+        if not op.backend.is_out_of_memory(error):
+            return None
+        if op.operator.convolves:  # whose workspace has to be known
             raise
-        return None
+    # It has run once, but its stand-ins find no room beside what the pass has kept since.
+    del op.backend.failures[failures:]
+    return Cost(op.seconds, 0)
 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #939b8763

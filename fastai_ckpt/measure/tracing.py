@@ -96,7 +96,7 @@ def _add_op(
         remeasure = lambda share: kernel.peak(share) - int(share * made_bytes)  # noqa: E731
     time_step = TimeStep(0, workspace, op.index, weight_bytes=weight_bytes, seconds=seconds)
     time_step.remeasure, time_step.tried, time_step.block = remeasure, op.tried, op.block
-    time_step.node = op.index
+    time_step.node, time_step.profiled = op.index, cost is not None
     time_step.try_harder = trial and functools.partial(_less, trial, made_bytes)
     costs.time_steps.append(time_step)
     if outputs := [value.index for value in made if value.recipe is op]:
@@ -122,7 +122,7 @@ def _add_forward(costs: CostModel, recording: Recording, probed: list[Cost | Non
         _add_op(costs, op, cost, born_at[op.index], trials)
         if _needs_two_samples(op, born_at[op.index]):
             costs.least_bs = 2
-    costs.time_steps.append(TimeStep(node_end=costs.forward_end))
+    costs.time_steps.append(TimeStep(node_end=costs.forward_end, profiled=False))
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #3381297f

@@ -58,6 +58,7 @@ from .tracing import costs_of
 _BATCHES_IN_A_LEARNER = 2.25  # this one, its bytes before they became floats, and the last one
 # Its weights, the next one's, its gradients, and a buffer for each collective
 _COPIES_OF_A_UNIT = 5
+_CHUNKS_OF_A_SUM = 2**25  # bytes: `nn.DataParallel` joins gradients in buffers of 10 MiB
 _TOKENS = (torch.int64, torch.int32)
 _LOSS_COPIES = 4  # of the model's output
 
@@ -148,8 +149,10 @@ def _static_memory(workload: "Workload") -> StaticMemory:
     own = workload.parameters + buffers_of(workload.modules)
     weights, batch, trained = here(own), here(inputs), here(training)
     parallel = any(isinstance(each, DistributedDataParallel) for each in workload.modules)
-    buckets = trained * (workload.in_data_parallel or parallel)
-    summed = trained * any(map(is_replica, workload.modules[:1]))  # after the backward pass
+    # A replica's gradients are summed with the others' into a copy, and that is added to `grad`.
+    replica = workload.in_loop and is_replica(workload.modules[0])
+    parallel |= workload.in_data_parallel or (replica and not loop.frees_gradients)
+    buckets, summed = trained * parallel, (trained + min(2 * trained, _CHUNKS_OF_A_SUM)) * replica
     replaced = bytes_of([*loop.loaded, *inputs]) - bytes_of(inputs)
     counted = [*own, *inputs, *workload.state()]
     others = here([*counted, *loop.others()]) - here(counted)

@@ -103,7 +103,7 @@ class TimeStep:
     seconds: float = 0.0
     remeasure: Remeasure | None = None  # its `transient`
     block: str = ""
-    tried: bool = False  # the first step runs its kernel a second time
+    tried: bool = False  # the first step runs its kernel a second time, beside its result
     profiled: bool = True  # on stand-ins for its activations
     deferred: int = 0  # what plain training holds in place of deferred tensors, less their sources
     undoes_deferral: bool = False  # its node needs a deferred gradient whole
@@ -186,7 +186,7 @@ class CostModel:
             needs[activation.born : activation.held_until + 1] += activation.nbytes
             for at in nodes:
                 needs[at] += activation.nbytes * time_steps[at].profiled
-        counted = self.total("tried") | (np.arange(len(needs)) > self.forward_end)
+        counted = self.total("tried", "profiled") | (np.arange(len(needs)) > self.forward_end)
         return pinned + int(needs[counted > 0].max(initial=0))
 
     def gradient_bytes(self) -> int:

@@ -160,7 +160,7 @@ def _run_replica(
     if workload.backend is not (first := backend_of(structure.modules[""].parameters())):
         workload.loop = replace(workload.loop, optimizer=OptimizerMemory(0, 0, 0))
     elif loop is not None:  # its optimizer is on this device, and its loss is outside the replica
-        loop = Loop(loop.optimizer, includes_loss=False)
+        loop = Loop(loop.optimizer, includes_loss=False, frees_gradients=loop.frees_gradients)
         workload = Workload(workload.modules, workload.inputs, loop)
     schedulers = owner._replicas
     if workload.backend not in schedulers:

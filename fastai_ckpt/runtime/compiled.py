@@ -7,7 +7,6 @@ __all__ = ["CompiledPass", "compiled_whole"]
 
 # %% ../../nbs/source/13_runtime/05_compiled.ipynb #47fb9260
 import contextvars
-import functools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
@@ -15,7 +14,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from fastai_ckpt.compat.modules import (
@@ -33,11 +32,12 @@ from ..blocks.structure import Structure
 from ..compat.allocators import is_profiling
 from ..compat.dispatch import no_autocast
 from ..compat.patches import Patch, wrap_method
-from ..compat.tensors import bytes_of
+from ..compat.tensors import bytes_of, held_tensors, tree_flatten, tree_unflatten
 from ..errors import BudgetError, RoundingWarning
 from ..graph.recording import Recording
 from ..measure.tally import Tally
 from ..measure.workload import Workload
+from ..operators.facts import Args, Kwargs
 from ..planning.forecast import Forecast
 from ..report.plan import Plan
 from ..sizes import format_size
@@ -51,8 +51,8 @@ _MOST = 0.8  # a compiled module with more than this share of the weights is the
 _LOW = 0.3  # the first setting to try when the limit is not a number of bytes, such as "low"
 _GROWTH = 1.1  # a setting is checked again once the inputs have grown by this factor
 _NOT_TRAINED = (
-    "The compiled part, which has most of this model's weights, ran without gradients. If it is a "
-    "teacher, freeze it with requires_grad_(False), so that the rest is checkpointed."
+    "No call with gradients reached the compiled part, which has most of this model's weights. If "
+    "it is a teacher, freeze it with requires_grad_(False). If not, call it, and not its forward."
 )
 
 
@@ -95,9 +95,24 @@ def _on_another_thread(work: Callable[[], int]) -> int:
 
 
 # %% ../../nbs/source/13_runtime/05_compiled.ipynb #65870dc9
-def _peak_at(share: float, workload: Workload, call: Callable[[], Any]) -> int:
+class _Trial:
+    """A call that can be made again and again, since it is cut off from the layers before it."""
+
+    def __init__(self, compiled: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
+        self._compiled, (self._items, self._tree) = compiled, tree_flatten((args, kwargs))
+        made = [item for item in self._items if isinstance(item, Tensor) and item.grad_fn]
+        self.leaves = {id(tensor): tensor.detach().requires_grad_() for tensor in made}
+
+    def __call__(self) -> Any:
+        copies = {key: leaf.clone() for key, leaf in self.leaves.items()}  # which it may write to
+        args, kwargs = tree_unflatten([copies.get(id(x), x) for x in self._items], self._tree)
+        return self._compiled(*args, **kwargs)
+
+
+# %% ../../nbs/source/13_runtime/05_compiled.ipynb #81eff59c
+def _peak_at(share: float, workload: Workload, call: _Trial) -> int:
     """Compile `call` to keep `share` of its activations, and measure a step of it."""
-    weights = list({id(p): p for p in workload.parameters if p.requires_grad}.values())
+    weights = [*{p for p in workload.parameters if p.requires_grad}, *call.leaves.values()]
 
     def step() -> None:
         with compiler_budget(share):
@@ -129,7 +144,7 @@ def _choose_share(
     scheduler: Scheduler,
     workload: Workload,
     forecast: Forecast,
-    call: Callable[[], Any],
+    call: _Trial,
     module: nn.Module,
 ) -> float:
     """Try up to three settings, and take the first whose peak keeps the limit."""
@@ -180,20 +195,20 @@ class CompiledPass(ForwardPass):
         self._patch = wrap_method(self._module, compiled_call(self._module), self._call)
 
     def _call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        call = functools.partial(compiled, *args, **kwargs)
         if not torch.is_grad_enabled():
-            return call()
+            return compiled(*args, **kwargs)
+        size = bytes_of(held_tensors([args, kwargs]))
         checked, share = self.scheduler.compiler_shares.get(self._key.kind, (None, 1.0))
-        grown = checked is not None and self._key.growth_over(checked) > _GROWTH
-        if checked is None or (grown and not _runs_collectives(self._module)):
+        if checked is None or (size > _GROWTH * checked and not _runs_collectives(self._module)):
+            call = _Trial(compiled, args, kwargs)
             self.workload.loop = replace(self.workload.loop, includes_loss=False)
             with preserved(self.workload.modules, [self.workload.backend]):
                 forecast = _eager_forecast(self.workload, self._structure, call)
                 this_thread.running = self  # the dry run cleared it
                 share = _choose_share(self.scheduler, self.workload, forecast, call, self._module)
-            self.scheduler.compiler_shares[self._key.kind] = self._key, share
+            self.scheduler.compiler_shares[self._key.kind] = size, share
         with compiler_budget(share):
-            return call()
+            return compiled(*args, **kwargs)
 
     def finish(self, outputs: object) -> None:
         if self._key.kind not in self.scheduler.compiler_shares and roots_of(outputs):
