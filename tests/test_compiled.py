@@ -119,19 +119,26 @@ def test_a_model_compiled_whole_draws_no_new_numbers_in_its_backward_pass(draw):
     assert_identical(trained(lambda model: CheckpointModule(model, "min")), plain)
 
 
+UPDATES = {
+    "in place": lambda mean, new: mean.lerp_(new, 0.5),
+    "swapped": lambda mean, new: setattr(mean, "data", mean + new),
+    "outside the graph": torch.compiler.disable(lambda mean, new: mean.data.lerp_(new, 0.5)),
+}
+
+
 def centre(self, x):
-    centred = (x - self.mean).tanh()
-    self.mean.lerp_(x.detach().mean(0), 0.5)
+    centred = (x - self.mean).tanh().tanh()
+    self.update(self.mean, x.detach().mean(0))
     return centred
 
 
 @pytest.mark.filterwarnings("ignore::fastai_ckpt.RoundingWarning")
-@pytest.mark.parametrize("state", ["spectral norm", "a running mean", "batch norm"])
+@pytest.mark.parametrize("state", ["spectral norm", "batch norm", *UPDATES])
 def test_a_model_compiled_whole_may_update_what_it_has_read_and_come_after_a_stem(state):
     def block():
-        running = Lambda(centre)
+        running = Lambda(centre, update=UPDATES.get(state))
         running.register_buffer("mean", torch.zeros(128))
-        inner = {"a running mean": running, "batch norm": nn.BatchNorm1d(128)}.get(state, nn.GELU())
+        inner = {"spectral norm": nn.GELU(), "batch norm": nn.BatchNorm1d(128)}.get(state, running)
         up = nn.Linear(32, 128)
         up = nn.utils.spectral_norm(up) if state == "spectral norm" else up
         return nn.Sequential(up, inner, nn.Linear(128, 32))

@@ -26,7 +26,7 @@ from fastai_ckpt.planning.forecast import Forecast
 from fastai_ckpt.planning.limits import within_budget
 from fastai_ckpt.planning.progress import Progress
 from fastai_ckpt.report.finder import report_on
-from tests.helpers import assert_identical, convnet, mlp, seed
+from tests.helpers import Lambda, assert_identical, convnet, mlp, seed
 from tests.learners import image_learner, outcome, quiet, true_peak
 from tests.traces import made_up
 
@@ -177,3 +177,14 @@ def test_it_shows_one_bar_that_only_goes_forward(monkeypatch, capsys):
     image_learner(make=lambda: convnet(2)).memory_find("1MB", show_plot=False)
     assert len(dict(shown)) == 1 and shown == sorted(shown) and shown[-1][1] > 0
     assert "is planning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("shape", [(), (8, 1, 1)])
+def test_it_puts_back_a_buffer_whose_data_the_pass_replaces(shape):
+    def remember(self, x):
+        self.mean.data = self.mean + x.detach().mean()
+        return x - self.mean
+
+    (layer := Lambda(remember)).register_buffer("mean", torch.zeros(shape))
+    image_learner(make=lambda: convnet(2).insert(1, layer)).memory_find(show_plot=False)
+    assert not layer.mean.any()

@@ -44,6 +44,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from .dispatch import schema_of
 from .interceptor import intercepted, running
 from .private import look_up, private
 
@@ -88,35 +89,46 @@ def _draws(node: Any) -> bool:
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #6d92cbbe
-def _readers_of_written(graph: Any) -> Iterator[Any]:
-    """The nodes that read an input which the graph writes to, or a view of one."""
-    write = torch.ops.aten.copy_.default
-    written = [node.args[0] for node in graph.nodes if node.target is write]
-    for source in written:
+def _writes(node: Any) -> bool:
+    return bool(getattr(schema_of(node.target), "is_mutable", False))
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #4e7f46f1
+def _readers_of_state(graph: Any, modules: list[nn.Module]) -> Iterator[Any]:
+    """The nodes that read an input which may change before the backward pass, or a view of one."""
+    # Code outside the graph may write to a buffer too. We can know that only by its shape.
+    owners = [m for m in modules if m.training and not hasattr(m, "track_running_stats")]
+    shapes = {str(each.shape) for each in buffers_of(owners) if each.is_floating_point()}
+    inputs = graph.find_nodes(op="placeholder")
+    state = [node for node in inputs if str(getattr(node.meta.get("val"), "shape", "")) in shapes]
+    state += [node.args[0] for node in filter(_writes, graph.nodes) if node.args[0] in inputs]
+    for source in state:
         for node in source.users:
             if node.target is operator.getitem or getattr(node.target, "is_view", False):
-                written.append(node)
-            elif node.target is not write and node.op == "call_function":
+                state.append(node)
+            elif node.op == "call_function" and not _writes(node):
                 yield node
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #9c10b0d6
-def _keep_safely(choose: Callable[..., Any], graph: Any, info: Any, **options: Any) -> list[Any]:
+def _keep_safely(
+    choose: Callable[..., Any], modules: list[nn.Module], graph: Any, info: Any, **options: Any
+) -> list[Any]:
     """The nodes that the compiler would `choose` to keep, and what it couldn't make again."""
     kept, unsafe = choose(graph, info, **options), filter(_draws, graph.nodes)
-    for node in filter(info.is_required_fw, [*unsafe, *_readers_of_written(graph)]):
+    for node in filter(info.is_required_fw, [*unsafe, *_readers_of_state(graph, modules)]):
         kept = [*kept, *(node.users if isinstance(node.meta["val"], tuple | list) else [node])]
     return list(dict.fromkeys(kept))
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #23c4e64f
 @contextlib.contextmanager
-def compiler_budget(share: float) -> Iterator[None]:
-    """A context in which the compiler keeps only this `share` of the activations."""
+def compiler_budget(share: float, modules: list[nn.Module]) -> Iterator[None]:
+    """A context in which the compiler keeps only this `share` of the activations of `modules`."""
     config, partitioners = look_up("_functorch.config"), look_up("_functorch.partitioners")
     choose = partitioners.choose_saved_values_set
     try:
-        partitioners.choose_saved_values_set = functools.partial(_keep_safely, choose)
+        partitioners.choose_saved_values_set = functools.partial(_keep_safely, choose, modules)
         # Its cache can't tell our choice from its own.
         with config.patch(activation_memory_budget=share, enable_autograd_cache=False):
             yield

@@ -125,6 +125,17 @@ def _becomes_weight(tape: Tape, data: Tensor) -> None:
 
 
 # %% ../../nbs/source/07_graph/14_saver.ipynb #14d042a1
+def _log_swap(tape: Tape, tensor: Tensor, data: Tensor) -> None:
+    """`buffer.data = ...` is a common way to write to a buffer, so it has to be undone too."""
+    if tape.undo_log is None or is_weight(tensor) or not (is_plain(tensor) and is_plain(data)):
+        return
+    alike = (tensor.device, layout_of(tensor)) == (data.device, layout_of(data))
+    older = (value := tape.storages.find(tensor)) is None or value.external
+    if alike and older and fills_storage(tensor) and fills_storage(data):
+        tape.undo_log.before_write(tensor, only_small=not tape.storages.numbered)
+
+
+# %% ../../nbs/source/07_graph/14_saver.ipynb #ae59f280
 def _move(
     tape: Tape, known: KnownWrites, weight: Tensor, data: Tensor, saves: list["weakref.ref[Save]"]
 ) -> None:
@@ -226,6 +237,7 @@ class Saver:
     def before_swap(self, tensor: Tensor, data: Tensor) -> None:
         """`tensor` is about to be given the memory of `data`."""
         storages = self._tape.storages
+        _log_swap(self._tape, tensor, data)
         if type(tensor) is nn.Parameter and is_plain(data):
             if tensor.shape == data.shape:
                 _becomes_weight(self._tape, data)

@@ -314,7 +314,7 @@ class UndoLog:
     def undo(self) -> None:
         """Put everything back."""
         with unobserved():
-            for tensor, original in self._originals.values():
+            for tensor, original in reversed(self._originals.values()):
                 if not is_freed(tensor):
                     tensor.untyped_storage().copy_(original.untyped_storage())
             for tensor, original in self._small_originals():

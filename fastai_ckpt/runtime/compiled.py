@@ -115,7 +115,7 @@ def _peak_at(share: float, workload: Workload, call: _Trial) -> int:
     weights = [*{p for p in workload.parameters if p.requires_grad}, *call.leaves.values()]
 
     def step() -> None:
-        with compiler_budget(share):
+        with compiler_budget(share, workload.modules):
             roots = roots_of(call())
             with no_autocast():
                 gradients = list(map(torch.ones_like, roots))
@@ -202,12 +202,13 @@ class CompiledPass(ForwardPass):
         if checked is None or (size > _GROWTH * checked and not _runs_collectives(self._module)):
             call = _Trial(compiled, args, kwargs)
             self.workload.loop = replace(self.workload.loop, includes_loss=False)
-            with preserved(self.workload.modules, [self.workload.backend]):
+            modules = self.workload.modules
+            with preserved(modules, [self.workload.backend], buffers_of(modules)):
                 forecast = _eager_forecast(self.workload, self._structure, call)
                 this_thread.running = self  # the dry run cleared it
                 share = _choose_share(self.scheduler, self.workload, forecast, call, self._module)
             self.scheduler.compiler_shares[self._key.kind] = size, share
-        with compiler_budget(share):
+        with compiler_budget(share, self.workload.modules):
             return compiled(*args, **kwargs)
 
     def finish(self, outputs: object) -> None:
