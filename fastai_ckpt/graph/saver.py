@@ -127,7 +127,8 @@ def _becomes_weight(tape: Tape, data: Tensor) -> None:
 # %% ../../nbs/source/07_graph/14_saver.ipynb #14d042a1
 def _log_swap(tape: Tape, tensor: Tensor, data: Tensor) -> None:
     """`buffer.data = ...` is a common way to write to a buffer, so it has to be undone too."""
-    if tape.undo_log is None or is_weight(tensor) or not (is_plain(tensor) and is_plain(data)):
+    ordinary = type(tensor) is Tensor and is_plain(tensor) and is_plain(data)  # and not a weight
+    if tape.undo_log is None or not ordinary:
         return
     alike = (tensor.device, layout_of(tensor)) == (data.device, layout_of(data))
     older = (value := tape.storages.find(tensor)) is None or value.external
