@@ -101,6 +101,15 @@ def test_a_model_compiled_whole_keeps_its_ratio_by_the_compilers_budget():
 
 
 @pytest.mark.filterwarnings("ignore::fastai_ckpt.RoundingWarning")
+def test_a_larger_call_of_a_model_compiled_whole_is_checked_again():
+    small, compiled = torch.randn(500, 32), torch.compile(whole(), backend="aot_eager")
+    model = CheckpointModule(compiled, strategy=MemoryAware(2 * step_peak(whole(), small)))
+    model(small).sum().backward()
+    with pytest.raises(BudgetError, match="compile the blocks one by one"):
+        model(torch.randn(16_000, 32))
+
+
+@pytest.mark.filterwarnings("ignore::fastai_ckpt.RoundingWarning")
 @pytest.mark.parametrize("draw", ["dropout", "a path", "checkpointed dropout"])
 def test_a_model_compiled_whole_draws_no_new_numbers_in_its_backward_pass(draw):
     noise = {

@@ -334,6 +334,21 @@ def test_the_optimizer_s_state_makes_way_while_a_larger_batch_is_measured():
     assert wrapped.plan.footprint.on_host
 
 
+def test_an_operator_whose_stand_ins_find_no_room_is_planned_all_the_same():
+    def quantize(self, x):
+        codes = self.codes.weight
+        distances = x.square().sum(1, keepdim=True) + codes.square().sum(1) - 2 * x @ codes.T
+        return x + torch.zeros_like(distances).scatter_(1, distances.argmin(1, True), 1) @ codes
+
+    (quantizer := Lambda(quantize)).codes = nn.Embedding(4096, 32)
+    model, x = nn.Sequential(nn.Linear(32, 32), quantizer).cuda(), torch.randn(8192, 32).cuda()
+    model(x).sum().backward()  # the libraries get their workspaces
+    with only_free(int(3.5 * 8192 * 4096 * 4)):
+        model(x).sum().backward()
+        (model := CheckpointModule(model, strategy=MemoryAware("low")))(x).sum().backward()
+    assert model.plan.peak_bytes
+
+
 def test_a_plan_does_not_count_garbage():
     def planned_peak(garbage):
         learn = learner(GradientCheckpointCallback())

@@ -16,7 +16,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
-from fastai_ckpt import GradientCheckpointCallback, MemoryAware
+from fastai_ckpt import BudgetError, GradientCheckpointCallback, MemoryAware
 from fastai_ckpt.backends.registry import HOST
 from fastai_ckpt.integrations.fastai import finder
 from fastai_ckpt.measure import kernels
@@ -180,11 +180,14 @@ def test_it_shows_one_bar_that_only_goes_forward(monkeypatch, capsys):
 
 
 @pytest.mark.parametrize("shape", [(), (8, 1, 1)])
-def test_it_puts_back_a_buffer_whose_data_the_pass_replaces(shape):
+def test_it_and_a_refused_batch_put_back_a_buffer_whose_data_the_pass_replaces(shape):
     def remember(self, x):
         self.mean.data = self.mean + x.detach().mean()
         return x - self.mean
 
     (layer := Lambda(remember)).register_buffer("mean", torch.zeros(shape))
-    image_learner(make=lambda: convnet(2).insert(1, layer)).memory_find(show_plot=False)
+    (learn := image_learner(make=lambda: convnet(2).insert(1, layer))).memory_find(show_plot=False)
+    assert not layer.mean.any()
+    with pytest.raises(BudgetError):
+        learn.fit(1, cbs=GradientCheckpointCallback("10kB"))
     assert not layer.mean.any()

@@ -80,9 +80,8 @@ def _draws(node: Any) -> bool:
     """Whether a node of the compiler's graph draws numbers. Attention may have no dropout."""
     if torch.Tag.nondeterministic_seeded not in getattr(node.target, "tags", ()):
         return False
-    given = zip(node.target._schema.arguments, node.args, strict=False)
-    named = {each.name: each.default_value for each in node.target._schema.arguments}
-    named |= {each.name: item for each, item in given} | node.kwargs
+    named = {each.name: each.default_value for each in schema_of(node.target).arguments}
+    named |= dict(zip(named, node.args, strict=False)) | node.kwargs
     # `torch.utils.checkpoint` has the compiler rewind the generator.
     rewound = look_up("_functorch.partitioners.must_recompute")(node)
     return named.get("dropout_p", 1) != 0 and not rewound

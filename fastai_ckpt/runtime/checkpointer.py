@@ -156,17 +156,18 @@ def _run_replica(
     recorded = this_thread.running and not isinstance(this_thread.running, ParallelPass)
     if recorded or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
-    workload = Workload(all_modules(replica), held_tensors([args, kwargs]))
-    if workload.backend is not (first := backend_of(structure.modules[""].parameters())):
+    modules, original = all_modules(replica), structure.modules[""]
+    is_first = backend_of(parameters_of(modules)) is backend_of(original.parameters())
+    # The optimizer is on the first device, and the loss is outside every replica.
+    loop = loop and Loop(loop.optimizer, includes_loss=False, frees_gradients=loop.frees_gradients)
+    workload = Workload(modules, held_tensors([args, kwargs]), loop if is_first else None)
+    if not is_first:
         workload.loop = replace(workload.loop, optimizer=OptimizerMemory(0, 0, 0))
-    elif loop is not None:  # its optimizer is on this device, and its loss is outside the replica
-        loop = Loop(loop.optimizer, includes_loss=False, frees_gradients=loop.frees_gradients)
-        workload = Workload(workload.modules, workload.inputs, loop)
     schedulers = owner._replicas
     if workload.backend not in schedulers:
         schedulers[workload.backend] = Scheduler(owner.strategy, owner.scheduler.warn_once)
     workload.whole, scheduler = True, schedulers[workload.backend]
-    workload.summary = owner.summary and workload.backend is first
+    workload.summary = owner.summary and is_first
     own = ForwardPass(scheduler, workload, structure.of_replica(replica), owner.named, None)
     outputs = _record(own, functools.partial(forward, *args, **kwargs))
     plans = sorted((str(b.device), s.plan) for b, s in list(schedulers.items()) if s.plan)

@@ -126,10 +126,9 @@ def _peak_at(share: float, workload: Workload, call: _Trial) -> int:
             step()
             return gauge.lap()
 
-    with preserved([], [workload.backend], [*buffers_of(workload.modules), *workload.inputs]):
-        step()  # the first step compiles and tunes its kernels, so it is not measured
-        occupied = workload.backend.gauges_on_own_thread and is_profiling()
-        return _on_another_thread(measure) if occupied else measure()
+    step()  # the first step compiles and tunes its kernels, so it is not measured
+    occupied = workload.backend.gauges_on_own_thread and is_profiling()
+    return _on_another_thread(measure) if occupied else measure()
 
 
 # %% ../../nbs/source/13_runtime/05_compiled.ipynb #fa470851
@@ -202,8 +201,8 @@ class CompiledPass(ForwardPass):
         if checked is None or (size > _GROWTH * checked and not _runs_collectives(self._module)):
             call = _Trial(compiled, args, kwargs)
             self.workload.loop = replace(self.workload.loop, includes_loss=False)
-            modules = self.workload.modules
-            with preserved(modules, [self.workload.backend], buffers_of(modules)):
+            modules, inputs = self.workload.modules, self.workload.inputs
+            with preserved(modules, [self.workload.backend], [*buffers_of(modules), *inputs]):
                 forecast = _eager_forecast(self.workload, self._structure, call)
                 this_thread.running = self  # the dry run cleared it
                 share = _choose_share(self.scheduler, self.workload, forecast, call, self._module)
