@@ -42,6 +42,7 @@ from fastai_ckpt.graph import checksums
 from fastai_ckpt.integrations import transformers as for_transformers
 from fastai_ckpt.integrations.fastai.optimizers import state_of
 from fastai_ckpt.measure import backward_profile, kernels
+from fastai_ckpt.planning import limits
 from tests.helpers import (
     Lambda,
     assert_identical,
@@ -717,3 +718,31 @@ def test_a_language_models_predicted_needs_are_near_the_allocators(precision, mo
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     predicted = LanguageModel(copy.deepcopy(config), precision, optimizer="sgd")
     assert predicted.peak(2, 4096, ours=False) == pytest.approx(peak(None), rel=0.1)
+
+
+def masked_language_model(**callback):
+    """The callback of a short fit whose peak is at the loss, where accelerate copies the logits."""
+    config = transformers.BertConfig(hidden_size=192, intermediate_size=768, num_hidden_layers=6)
+    tokens, ours = torch.ones(256, dtype=torch.long), for_transformers.GradientCheckpointCallback
+    options = {"save_strategy": "no", "report_to": [], "bf16": True, "num_train_epochs": 1}
+    transformers.Trainer(
+        transformers.BertForMaskedLM(config),
+        transformers.TrainingArguments(per_device_train_batch_size=16, **options),
+        train_dataset=[{"input_ids": tokens, "labels": tokens}] * 48,
+        callbacks=[callback := ours(**callback)],
+    ).train()
+    return callback.plan, callback.history.peak_bytes.max()
+
+
+def test_a_plan_s_peaks_are_the_allocator_s_and_low_is_not_above_the_default(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(limits, "waits_for_host", lambda _: True)
+    peaks = []
+    for options in {"enabled": False}, {}, {"budget": "low"}:
+        gc.collect()
+        plan, peak = masked_language_model(**options)
+        peaks.append(peak)
+        if plan is not None:
+            assert plan.peak_bytes == pytest.approx(peak, rel=0.03)
+            assert plan.plain_peak_bytes == pytest.approx(peaks[0], rel=0.03)
+    assert peaks[2] <= 1.01 * peaks[1]

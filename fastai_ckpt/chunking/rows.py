@@ -69,6 +69,11 @@ class Formula:
         """Whether its chunks have the bits of the whole. A matrix product's may not."""
         return True
 
+    @property
+    def row_peak(self) -> int:
+        """The most memory that `rows` takes, for each row."""
+        return self.width * self.dtype.itemsize
+
     def rows(self, start: int, stop: int) -> Tensor:
         """Work out some rows. `start` is a multiple of `ALIGNMENT`."""
         raise NotImplementedError
@@ -150,6 +155,13 @@ class Call(Formula):
     def exact(self) -> bool:
         return not self.is_product and all(a.exact for a in self.args if isinstance(a, Formula))
 
+    @property
+    def row_peak(self) -> int:
+        held = peak = 0
+        for arg in [each for each in self.args if isinstance(each, Call | Take)]:
+            peak, held = max(peak, held + arg.row_peak), held + arg.nbytes // arg.count
+        return max(peak, held + super().row_peak)
+
     def rows(self, start: int, stop: int) -> Tensor:
         return self.func(*[a.rows(start, stop) if isinstance(a, Formula) else a for a in self.args])
 
@@ -175,6 +187,10 @@ class Take(Formula):
     @property
     def exact(self) -> bool:
         return self.inner.exact
+
+    @property
+    def row_peak(self) -> int:
+        return 2 * self.inner.row_peak  # it may read across a gap, and joins the parts
 
     def rows(self, start: int, stop: int) -> Tensor:
         wanted = self.index[start:stop]

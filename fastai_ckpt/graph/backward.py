@@ -25,6 +25,7 @@ __all__ = [
 import functools
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -107,6 +108,8 @@ class Backward:
         self.expected = self.running = self.retained = False
         self.deferred_from = 2  # the earliest stage on the way to a loss at which a formula began
         self.deferred_in_vain = False  # training needs the whole of a tensor that was deferred
+        # By the op that came next: what plain training holds in place of the deferred tensors.
+        self.deferred_bytes = Counter[int]()
 
     def expect(self) -> None:
         """Note that the forward pass is over."""

@@ -29,11 +29,18 @@ from fastai_ckpt.chunking.deferred import (
     run_whole,
     settle_at,
 )
+from fastai_ckpt.compat.tensors import (
+    base_of,
+    bytes_of,
+    copy_of,
+    is_weight,
+    tensors_in,
+    tensors_sharing,
+)
 
 from ..backends.registry import backend_for, is_plain
 from ..chunking.rows import Call, Content, Formula, NotByRowsError, in_chunks
 from ..compat.autograd import active_pack_hook, outside_custom_function
-from ..compat.tensors import base_of, copy_of, is_weight, tensors_in, tensors_sharing
 from ..operators.facts import Args, Kwargs, Operator, aten, describe
 from .backward import Backward
 from .tape import Tape
@@ -124,9 +131,8 @@ def _record_by_rows(
             rows, sums = formula.chunks()[0][1], describe(func).name == "sum"
             if sums:
                 before_sum(arg)
-            if sums and not backend_for(formula.device).sums_rows_alike:
-                rows = formula.count // 3  # it needs the whole for a moment
-            chunk_bytes = max(chunk_bytes, rows * formula.nbytes // formula.count)
+            whole = sums and not backend_for(formula.device).sums_rows_alike  # for a moment
+            chunk_bytes += rows * formula.row_peak + whole * formula.nbytes
         else:
             outlines.append(None)
             items.append(made_ordinary(arg))
@@ -188,6 +194,18 @@ class _Sources:
                 value = self._tape.storages.find(tensor)
                 if value and not value.external and not is_weight(tensor):
                     content.checksum = value.checksum_of(tensor)
+        if self._tape.storages.numbered:  # or the pass can't be measured
+            self._count_plain()
+
+    def _count_plain(self) -> None:
+        """Note what plain training would hold for the formulas, less what only those hold."""
+        tape, counts = self._tape, self._tape.backward.deferred_bytes
+        held = sum(each.formula.nbytes for each in self._made if each.formula and not each.saved)
+        ours = bytes_of(
+            content.tensor for content, owner in self._owners.items() if owner() is None
+        )
+        at = tape.cursor.count
+        counts[at] = max(counts[at], held + tape.deferred_saved - ours)
 
     def before_write(self, tensor: Tensor) -> None:
         """Move the formulas that read `tensor` to a copy of it."""

@@ -88,6 +88,8 @@ def _pack_deferred(tape: Tape, tensor: Deferred, pack: Callable[[Tensor], Save])
         if tensor.memory.formula is None:
             return pack(alias(tensor.ordinary()))
     outline, contents = Outline.of(tensor)
+    tape.deferred_saved += outline.formula.nbytes * (not tensor.memory.saved)
+    tensor.memory.saved = True
     parts = [pack(content.tensor) for content in contents]
     for part, content in zip(parts, contents, strict=True):
         if part.value is not None:

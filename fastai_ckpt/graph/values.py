@@ -422,7 +422,7 @@ class Op:
     engine: EngineChoice | None = None  # if it is a convolution
     checksum: Tensor | None = None  # of its first result, if another can't be compared
     statistics_bytes: int = 0  # of a batch norm's means and variances, which get no values
-    chunk_bytes: int = 0  # if it ran on a few rows at a time
+    chunk_bytes: int = 0  # what its chunks take, if it ran on a few rows at a time
     temporary_bytes: int = 0  # if it is a custom function: the peak of the results inside it
     seconds: float = 0.0
     watched: bool = False  # a steady pass has to record it: it runs in chunks, or begins deferring

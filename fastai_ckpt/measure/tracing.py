@@ -37,7 +37,6 @@ from .kernels import Bench, Cost, Kernel, on_bench, probe_op, probe_packing
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #c15a3b83
 _GENERATOR_STATES = 10_112  # bytes, for two
 _EARLY_REBUILDS = 32  # checksums that replays take on their way to other values
-_CHUNKS_AT_ONCE = 4  # of a deferred tensor, while an operator runs by rows
 _SCALARS = 64  # bytes, for the loss and its like
 
 
@@ -81,7 +80,7 @@ def _add_op(
     else:  # it can't be probed, so allow for a copy of its results
         workspace = 0 if op.operator.in_place else made_bytes
     if cost is None:
-        workspace += _CHUNKS_AT_ONCE * op.chunk_bytes + op.temporary_bytes
+        workspace += op.chunk_bytes + op.temporary_bytes
     if op.operator.random and op.func:  # it may be drawn a second time, to compare
         workspace += made_bytes + _GENERATOR_STATES
     sources = [value for value in op.inputs if value not in made]
@@ -123,6 +122,8 @@ def _add_forward(costs: CostModel, recording: Recording, probed: list[Cost | Non
         if _needs_two_samples(op, born_at[op.index]):
             costs.least_bs = 2
     costs.time_steps.append(TimeStep(node_end=costs.forward_end, profiled=False))
+    for at, nbytes in recording.backward.deferred_bytes.items():
+        costs.time_steps[at].deferred = max(nbytes - costs.time_steps[at].transient, 0)
 
 
 # %% ../../nbs/source/10_measure/03_tracing.ipynb #3381297f

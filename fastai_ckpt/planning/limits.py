@@ -101,6 +101,7 @@ def forward_chunks_for(plan: Simulation) -> dict[int, Substitute]:
 # %% ../../nbs/source/09_planning/07_limits.ipynb #41d073bd
 _CLEAR = 1.5  # times the floor: from there up, chunks gain nothing
 _BELOW_BLOCKS = (0.9, 0.93, 0.96, 1)  # of their peak: the aim, and what it yields to for time
+_UNDER_HALF = 0.48  # of a plain step: what the default takes, and "low" must not pass
 
 
 # %% ../../nbs/source/09_planning/07_limits.ipynb #98a998c4
@@ -152,9 +153,11 @@ def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulatio
     offloading = costs.host is not None and costs.host.wanted
     costs = with_offloading(costs) if offloading else replace(costs, host=None)
     theirs = profile_of_torch(by_blocks(costs, offloading))
-    # PyTorch holds the logits whole. A host that is the slower can use that room to record less.
+    # PyTorch's backward pass holds the logits whole. If the host is the slower, we can use that
+    # room to record less.
     hurried = waits_for_host(costs) and not (offloading or costs.waits)
-    theirs += hurried * costs.total("deferred")
+    backward = slice(costs.forward_end + 1, None)
+    theirs[backward] += hurried * costs.total("deferred")[backward]
     # After zero_grad(), the gradients pile up as the backward pass goes. That must hold then too.
     gradients = costs.total("gradients")
     extras = np.maximum(gradients - ((theirs + gradients).max() - theirs.max()), 0)
@@ -162,7 +165,8 @@ def below_blocks(costs: CostModel, exact: bool, progress: Progress) -> Simulatio
         extras[costs.forward_end] += max(0.87 * theirs.max() - theirs[costs.forward_end], 0)
     blocks = by_blocks(costs.with_overhead(extras), offloading)
     if hurried and (room := int(_BELOW_BLOCKS[2] * theirs.max())) > blocks.peak:
-        plan = fastest(blocks.costs, room, progress)
+        default = max(int(_UNDER_HALF * costs.plain_profile().max()), blocks.peak)
+        plan = fastest(blocks.costs, min(room, default), progress)
     else:
         plan = _in_time(blocks, min(blocks.peak, int(1.04 * theirs.max())), exact, progress)
     return plan.with_overhead(-extras)
