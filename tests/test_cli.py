@@ -177,6 +177,8 @@ def test_digits_need_no_download():
         ("check --device abacus", "such as 'cpu' or 'cuda:1'"),
         ("plan resnet18 --device cuda:99", "Can't use the device 'cuda:99'"),
         ("plan inception_v3 --size 32 --bs 2", "--size"),
+        ("plan resnet18 --precision fp16 --card 8GB", "resnet18 is a vision model"),
+        ("plan timm/resnet18.a1_in1k --length 8", "is a vision model"),
         ("plan gpt3", "For a language model, pass --length"),
         ("plan ./empty --card 8GB", "'./empty' has no config.json"),
         ("plan nobody/nothing --card 8GB", "no model on the Hub, named 'nobody/nothing'"),

@@ -102,11 +102,14 @@ def test_a_model_compiled_whole_keeps_its_ratio_by_the_compilers_budget():
 
 @pytest.mark.filterwarnings("ignore::fastai_ckpt.RoundingWarning")
 def test_a_larger_call_of_a_model_compiled_whole_is_checked_again():
-    small, compiled = torch.randn(500, 32), torch.compile(whole(), backend="aot_eager")
-    model = CheckpointModule(compiled, strategy=MemoryAware(2 * step_peak(whole(), small)))
-    model(small).sum().backward()
-    with pytest.raises(BudgetError, match="compile the blocks one by one"):
-        model(torch.randn(16_000, 32))
+    image = torch.randn(2**23)  # which outweighs the input that grows
+    both = Lambda(lambda self, x, image: self.body(x) + image[0], body=whole())
+    budget = 2 * step_peak(both, small := torch.randn(500, 32), image) + 3 * image.nbytes
+    model = CheckpointModule(torch.compile(both, backend="aot_eager"), MemoryAware(budget))
+    model(small, image).sum().backward()
+    assert "activation_memory_budget=1 " in repr(model.plan)
+    model(torch.randn(16_000, 32), image).sum().backward()
+    assert "activation_memory_budget=0" in repr(model.plan)
 
 
 @pytest.mark.filterwarnings("ignore::fastai_ckpt.RoundingWarning")

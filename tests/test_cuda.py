@@ -396,6 +396,14 @@ def test_an_exception_under_fp16_leaves_autocast_off(event, error):
     assert_autocast_is_off()
 
 
+def test_a_fit_leaves_the_autocast_in_which_a_plain_one_ran_out_of_memory():
+    with pytest.raises(torch.OutOfMemoryError):
+        learner(failing_at("after_pred")).to_fp16().fit(1)
+    assert torch.is_autocast_enabled("cuda")
+    learner(GradientCheckpointCallback(Uniform(2))).to_fp16().fit(1)
+    assert_autocast_is_off()
+
+
 def test_memory_find_on_too_large_a_batch_leaves_autocast_off():
     learn, backend = learner(size=256, bs=64).to_fp16(), backend_named("cuda")
     before = len(backend.failures)

@@ -38,8 +38,9 @@ from fastai_ckpt import (
     MemoryAware,
     Uniform,
 )
+from fastai_ckpt.report.history import Bytes
 from fastai_ckpt.runtime.step import this_thread
-from tests.helpers import assert_nothing_left_on, convnet, is_recording, mlp
+from tests.helpers import assert_nothing_left_on, convnet, is_recording, mlp, seed
 from tests.learners import (
     assert_same_outcome,
     failing_at,
@@ -260,11 +261,20 @@ def test_the_last_callback_governs_and_removal_leaves_the_model_as_it_was():
     before = [dict(vars(module)).keys() for module in learn.model.modules()]
     learn.fit(1)
     assert third.plan.strategy == Uniform(3) and first.history.empty
-    assert list(learn.recorder.metric_names).count("peak_mem") == 1
+    assert sum(isinstance(each, Bytes) for each in learn.recorder.log) == 1
     assert learn.remove_cb(third).gradient_checkpoint is second and third.plan is second.plan
     learn.remove_cb(GradientCheckpointCallback).fit(1)
     assert [vars(module).keys() for module in learn.model.modules()] == before
     assert len(third.history) == 4
+
+
+def test_the_recorder_s_values_and_names_are_those_of_plain_training():
+    plain, ours = image_learner(), image_learner(GradientCheckpointCallback(Uniform(2)))
+    for learn in (plain, ours):
+        seed()
+        learn.fit(2)
+    assert ours.recorder.values == plain.recorder.values and ours.final_record == plain.final_record
+    assert ours.recorder.metric_names == plain.recorder.metric_names
 
 
 def test_peak_mem_reaches_the_table_the_csv_and_tensorboard(capsys):

@@ -12,6 +12,9 @@ from fastai.callback.core import Callback
 from fastai.callback.mixup import MixUp
 from fastai.data.core import DataLoaders
 from fastai.learner import Learner
+from fastai.losses import CrossEntropyLossFlat
+from fastai.text.data import LMDataLoader
+from fastai.vision.gan import GANLearner, basic_critic, basic_generator
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -26,7 +29,7 @@ from fastai_ckpt.planning.forecast import Forecast
 from fastai_ckpt.planning.limits import within_budget
 from fastai_ckpt.planning.progress import Progress
 from fastai_ckpt.report.finder import report_on
-from tests.helpers import Lambda, assert_identical, convnet, mlp, seed
+from tests.helpers import Lambda, assert_identical, convnet, mlp, seed, snapshot
 from tests.learners import image_learner, outcome, quiet, true_peak
 from tests.traces import made_up
 
@@ -191,3 +194,31 @@ def test_it_and_a_refused_batch_put_back_a_buffer_whose_data_the_pass_replaces(s
     with pytest.raises(BudgetError):
         learn.fit(1, cbs=GradientCheckpointCallback("10kB"))
     assert not layer.mean.any()
+
+
+def gan():
+    pairs = list(zip(torch.randn(24, 100), torch.randn(24, 3, 16, 16), strict=True))
+    dls = DataLoaders.from_dsets(pairs, pairs[:4], bs=4, num_workers=0, device="cpu")
+    return GANLearner.wgan(dls, basic_generator(16, 3), basic_critic(16, 3), show_img=False)
+
+
+def language_model():
+    texts = list(torch.randint(20, (30, 17)))
+    dls = DataLoaders(*[LMDataLoader(texts, bs=4, seq_len=16, shuffle=s) for s in (True, False)])
+    model = nn.Sequential(nn.Embedding(20, 16), mlp(), nn.Linear(16, 20))
+    return Learner(dls.cpu(), model, CrossEntropyLossFlat())
+
+
+@pytest.mark.filterwarnings("ignore:You are shadowing")
+@pytest.mark.parametrize("make", [gan, language_model])
+def test_the_fit_after_it_is_the_fit_without_it(make):
+    def fit(finds):
+        seed()
+        learn = quiet(make())
+        if finds:
+            learn.memory_find("1GB", show_plot=False)
+        before = snapshot(learn.model)
+        learn.fit(1)
+        return before + snapshot(learn.model)
+
+    assert_identical(fit(finds=True), fit(finds=False))

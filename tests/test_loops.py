@@ -27,6 +27,7 @@ from fastai_ckpt.backends.registry import HOST
 from fastai_ckpt.integrations import lightning as for_lightning
 from fastai_ckpt.integrations.transformers import GradientCheckpointCallback
 from tests.helpers import (
+    Lambda,
     assert_identical,
     assert_nothing_left_on,
     convnet,
@@ -534,3 +535,20 @@ def test_the_growing_history_of_lbfgs_is_within_the_budget():
     peak, ours = outcome(for_lightning.GradientCheckpointCallback(budget := int(0.85 * plain)))
     assert_identical(ours, weights)
     assert peak <= budget
+
+
+def test_a_trainer_s_model_may_checkpoint_layers_that_have_blocks_of_their_own():
+    def forward(self, x):
+        for layer in self.layers:
+            x = checkpoint(layer, x, use_reentrant=False)
+        return {"loss": x.square().mean()}
+
+    def weights(*callbacks):
+        seed()
+        layers = [Lambda(lambda self, x: x + self.experts(x), experts=mlp()) for _ in range(3)]
+        model, data = Lambda(forward, layers=nn.ModuleList(layers)), [{"x": torch.randn(16)}] * 24
+        options = {"use_cpu": True, "save_strategy": "no", "remove_unused_columns": False}
+        arguments = TrainingArguments(disable_tqdm=True, num_train_epochs=1, **options)
+        return trained(Trainer(model, arguments, train_dataset=data, callbacks=list(callbacks)))
+
+    assert_identical(weights(GradientCheckpointCallback("1GB")), weights())

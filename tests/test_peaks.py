@@ -1,5 +1,7 @@
 """Steps that take what no plan foresees: the budget is kept or refused, and the room comes back."""
 
+import sys
+
 import pytest
 import torch
 from torch import nn
@@ -7,10 +9,13 @@ from torch import nn
 from benchmarks.measure import peak_bytes
 from fastai_ckpt import BudgetError, CheckpointModule, CheckpointWarning, MemoryAware
 from fastai_ckpt import GradientCheckpointCallback as Callback
+from fastai_ckpt.planning.advice import leaner_statics, ranked
+from fastai_ckpt.planning.cost_model import StaticMemory
 from tests.helpers import (
     Lambda,
     assert_identical,
     assert_trains_alike,
+    convnet,
     is_recording,
     loss_of,
     mlp,
@@ -179,3 +184,57 @@ def test_the_first_step_takes_no_more_than_a_plain_one_where_one_tensor_is_the_p
     make, x = lambda: Lambda(forward, layer=nn.Linear(8, 8)), torch.randn(1000, 8)
     ours = CheckpointModule(make(), "low")
     assert peak_bytes(lambda: loss_of(ours(x)).backward()) < 1.05 * step_peak(make(), x)
+
+
+def routed(put_back):
+    """Blocks that sort eight copies of each row, as a mixture of experts does."""
+
+    def forward(self, x):
+        experts, order = self.router(x).topk(8).indices.flatten().sort()
+        rows = put_back(self.expert(x[order // 8]), order, experts)
+        return x + (rows.view(-1, 8, W) * self.router(x)[:, :8, None]).sum(1)
+
+    seed()
+    blocks = [Lambda(forward, router=nn.Linear(W, 16), expert=nn.Linear(W, W)) for _ in range(12)]
+    return nn.Sequential(*blocks)
+
+
+def assigned(rows, order, _):
+    (unsorted := torch.empty_like(rows))[order] = rows
+    return unsorted
+
+
+def copied(rows, order, _):
+    return torch.empty_like(rows).index_copy_(0, order, rows)
+
+
+@pytest.mark.parametrize("put_back", [assigned, copied])
+def test_rows_that_go_back_in_the_order_of_a_sort_are_dropped(put_back):
+    x, wrap = torch.randn(512, W), lambda model: CheckpointModule(model, "low")
+    assert step_peak(wrap(routed(put_back)), x) < 0.35 * step_peak(routed(put_back), x)
+    assert_trains_alike(lambda: routed(put_back), wrap, lambda model: loss_of(model(x)), steps=5)
+
+
+def test_rows_that_go_back_by_the_sorted_values_are_kept():
+    model = routed(lambda rows, _, experts: copied(rows, experts, None).nan_to_num())
+    loss_of((model := CheckpointModule(model, "low"))(torch.randn(512, W))).backward()
+    assert model.plan.tally.forced.total() >= 12 * 512 * 8 * W * 4
+
+
+def test_batches_that_were_made_in_advance_count_one_at_a_time():
+    model, batches = CheckpointModule(mlp(4, W), "22MB"), [torch.randn(4096, W) for _ in range(24)]
+    for batch in batches:
+        loss_of(model(batch)).backward()
+    assert nbytes(batches) > model.plan.budget > model.history.peak_bytes.max()
+
+
+def test_a_refusal_counts_a_list_of_images_and_not_their_channels():
+    detector = Lambda(lambda self, images: self.body(torch.stack(images)), body=convnet())
+    with pytest.raises(BudgetError, match="A batch of 2 "):
+        CheckpointModule(detector, "200kB")([torch.randn(3, 64, 64) for _ in range(2)])
+
+
+def test_a_refusal_says_to_restart_a_notebook_that_holds_an_earlier_failure(monkeypatch):
+    monkeypatch.setattr(sys, "last_value", torch.OutOfMemoryError(), raising=False)
+    static = StaticMemory(MB, MB, 0, 0, other=900 * MB, stepping=0, present=0)
+    assert "Restart the kernel" in ranked(leaner_statics(static, 100 * MB))

@@ -9,6 +9,7 @@ __all__ = ["CpuBackend", "CpuMeter"]
 import ctypes
 import functools
 import platform
+import weakref
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import Any
@@ -138,6 +139,7 @@ class CpuMeter(Meter, Observer):
         self._saw_all = self._aside = False
         self._workspaces: dict[int, int] = {}  # of the backward pass, by node
         self._leaf_hooks: list[RemovableHandle] = []  # a weight's node may outlive the batch
+        self._batches: list[weakref.ref[Tensor]] = []  # of this step. A data set may outlive it
         self._count_residents()
 
     def _count_residents(self) -> int:
@@ -145,6 +147,7 @@ class CpuMeter(Meter, Observer):
             return _count_with_gradients(self._ledger, self._residents())
 
     def begin(self, batch: list[Tensor]) -> None:
+        self._batches += [weakref.ref(each) for each in batch if not self._ledger.has(id(each))]
         _count(self._ledger, batch)
         self._ledger.peak = self._ledger.bytes
         counting.include(self, True)
@@ -192,7 +195,10 @@ class CpuMeter(Meter, Observer):
             self._leaf_hooks.pop().remove()
         if stepping is not None:
             self._ledger.touch(round(stepping * self._count_residents()))
-        return Reading(self._ledger.bytes, self._ledger.peak) if self._saw_all else Reading()
+        reading = Reading(self._ledger.bytes, self._ledger.peak) if self._saw_all else Reading()
+        self._ledger.forget({id(each()) for each in self._batches})
+        self._batches = []
+        return reading
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with no_torch_function():

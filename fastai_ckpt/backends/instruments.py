@@ -9,7 +9,7 @@ __all__ = ["Gauge", "Ledger", "Meter", "Reading", "Residents", "Stopwatch", "cou
 import threading
 import time
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -124,7 +124,7 @@ class Ledger:
     def __init__(self) -> None:
         self.peak = 0
         self._bytes = 0
-        self._entries: dict[int, tuple[int, int, object]] = {}  # by the weak reference's id
+        self._entries: dict[int, tuple[int, int, Any]] = {}  # by the weak reference's id
         self._keys: set[int] = set()
         self._dead: list[object] = []
 
@@ -151,6 +151,10 @@ class Ledger:
             self._keys.add(key)
             self._bytes = alive + nbytes
             self.peak = max(self.peak, self._bytes)
+
+    def forget(self, owners: Container[int]) -> None:
+        """Stop counting the living owners that have these ids."""
+        self._dead += [each for *_, each in self._entries.values() if id(each()) in owners]
 
     def touch(self, workspace: int) -> None:
         """Raise the peak for a `workspace` that came and went."""

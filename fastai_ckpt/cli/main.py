@@ -189,12 +189,19 @@ def _plan(args: argparse.Namespace) -> int:
     name, budget = args.model.strip(), None if args.budget is None else parse_size(args.budget)
     options = {key: vars(args)[key] for key in ("precision", "lora_rank", "optimizer")}
     options = {key: given for key, given in options.items() if given is not None}
-    is_place = re.search(r"[/\\]", name) or any(Path(name).glob("*config.json"))
-    if not (options or args.length or is_place):
-        try:
-            arch = find_architecture(name)
-        except ValueError as error:
+    is_place = re.search(r"(?<!^timm)[/\\]", name) or any(Path(name).glob("*config.json"))
+    try:
+        arch = None if is_place else find_architecture(name)
+    except ValueError as error:
+        if not (options or args.length):
             raise ValueError(f"{error} For a language model, pass --length.") from None
+        arch = None
+    if arch is not None and (options or args.length):
+        raise ValueError(
+            f"{name} is a vision model, which is planned in float32 with Adam. Leave out --length, "
+            "--precision, --lora-rank and --optimizer: they are for language models."
+        )
+    if arch is not None:
         return plan(arch, args.size, args.bs or 64, budget, args.device)
     import fastai_ckpt.cli.plan_language as language  # only this needs transformers
 

@@ -8,6 +8,7 @@ __all__ = [
     "RecipeWriter",
     "Results",
     "Written",
+    "as_called",
     "backend_of_call",
     "is_by_product",
     "is_scratch_work",
@@ -16,6 +17,8 @@ __all__ = [
 ]
 
 # %% ../../nbs/source/07_graph/10_recipes.ipynb #29342d94
+import dataclasses
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -131,6 +134,30 @@ def obstacle_to(tape: Tape, operator: Operator, args: Args, kwargs: Kwargs) -> s
         if old.recipe is None and not (operator.overwrites and fills_storage(args[0])):
             return old.reason
     return ""
+
+
+# %% ../../nbs/source/07_graph/10_recipes.ipynb #4f1cc51c
+@functools.cache
+def _by_permutation(operator: Operator) -> Operator:
+    return dataclasses.replace(operator, condition=None, overwrites=True)
+
+
+# %% ../../nbs/source/07_graph/10_recipes.ipynb #d4cac7b0
+def as_called(tape: Tape, operator: Operator, args: Args) -> Operator:
+    """`operator`, or its form for a call that writes each row once, in the order of a sort."""
+    if operator.name == "index_copy_":
+        dim, index = args[1:3]
+    elif operator.name == "index_put_" and len(args[1]) == 1 and not any(args[3:]):
+        dim, index = 0, args[1][0]
+    else:
+        return operator
+    order = tape.storages.find(index) if is_plain(index) else None
+    if not (order and order.recipe and order.recipe.operator.name == "sort"):
+        return operator
+    order.watched = True
+    whole = layout_of(index) == order.layout and index.shape == args[0].shape[dim:][:1]
+    are_indices = (1, weakref.ref(order)) in order.recipe.outputs
+    return _by_permutation(operator) if whole and are_indices else operator
 
 
 # %% ../../nbs/source/07_graph/10_recipes.ipynb #e7db7590

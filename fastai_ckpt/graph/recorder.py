@@ -21,6 +21,7 @@ from fastai_ckpt.graph.recipes import (
     RecipeWriter,
     Results,
     Written,
+    as_called,
     backend_of_call,
     is_scratch_work,
     obstacle_to,
@@ -152,6 +153,8 @@ class _Writer:
 
     def record(self, operator: Operator, args: Args, kwargs: Kwargs) -> Any:
         self.unseen.before_op(args, kwargs)
+        if operator.in_place:
+            operator = as_called(self._tape, operator, args)
         op = (tape := self._tape).begin(operator)
         op.backend = backend_of_call(args, kwargs)
         writes = operator.writes or operator.statistics

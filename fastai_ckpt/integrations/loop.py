@@ -25,6 +25,7 @@ from fastai_ckpt.compat.modules import (
 
 from ..backends.base import Backend
 from ..backends.instruments import Meter, Residents
+from ..compat.autograd import in_torch_checkpoint
 from ..compat.patches import Patch
 from ..compat.tensors import held_tensors
 from ..graph.checksums import read_verdicts
@@ -255,7 +256,8 @@ class ExtraPasses(CheckpointedForward):
             if not torch.is_grad_enabled():
                 scheduler = self.checkpointer.scheduler
                 return beside_waiting(scheduler, self.owner, forward, args, kwargs)
-            if this_thread.running:
+            # PyTorch's checkpoint has to get the same saves when it runs this call again.
+            if this_thread.running or in_torch_checkpoint():
                 return forward(*args, **kwargs)
             return self._record(functools.partial(forward, *args, **kwargs), [args, kwargs])
         finally:

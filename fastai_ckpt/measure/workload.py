@@ -59,7 +59,7 @@ _BATCHES_IN_A_LEARNER = 2.25  # this one, its bytes before they became floats, a
 # Its weights, the next one's, its gradients, and a buffer for each collective
 _COPIES_OF_A_UNIT = 5
 _CHUNKS_OF_A_SUM = 2**25  # bytes: `nn.DataParallel` joins gradients in buffers of 10 MiB
-_TOKENS = (torch.int64, torch.int32)
+_TOKENS, _COLOURS = (torch.int64, torch.int32), 3
 _LOSS_COPIES = 4  # of the model's output
 
 
@@ -113,6 +113,16 @@ def _gathered_bytes(workload: "Workload") -> int:
 def _learns(weight: Tensor) -> bool:
     """A frozen weight keeps the gradient that it has, and fastai keeps stepping it."""
     return weight.requires_grad or weight.grad is not None
+
+
+# %% ../../nbs/source/10_measure/06_workload.ipynb #38b9e05e
+def _batch_size(workload: "Workload") -> int:
+    """The rows of the first input; or how many images there are, as a detector takes a list."""
+    shapes = [tensor.shape for tensor in workload.inputs if tensor.dim()] or [torch.Size([1])]
+    channels = {each.in_channels for each in workload.modules if isinstance(each, nn.Conv2d)}
+    if len(shapes[0]) == 3 and shapes[0][0] == _COLOURS and _COLOURS in channels:
+        return sum(each.dim() == 3 and each.is_floating_point() for each in workload.inputs) or 1
+    return max(shapes[0][0], 1)
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #88547696
@@ -260,11 +270,10 @@ class Workload:
         outputs = [each for each in recording.outputs if each.device == self.backend.device]
         costs.loss_bytes = 0 if self.loop.includes_loss else _loss_allowance(outputs)
         costs.waits = self.waits
-        bs = next((len(tensor) for tensor in self.inputs if tensor.dim()), 1)
         if (link := self.backend.link) is not None:
             costs.host = Host(link.room(), lambda: link.seconds_per_byte, self.offloads)
         static = self.static_memory()
-        forecast = Forecast(costs, static, self.backend.fragmentation, max(bs, 1))
+        forecast = Forecast(costs, static, self.backend.fragmentation, _batch_size(self))
         # DDP's buckets are never freed, and the passes of one step share its gradients.
         frees = self.loop.frees_gradients and static.gradients <= self.missing_gradients()
         forecast.length, forecast.on_gpu = self.length, self.backend.runs_ahead

@@ -18,9 +18,12 @@ __all__ = [
 
 # %% ../../nbs/source/09_planning/08_advice.ipynb #4ecb56c0
 import math
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
+
+from torch import OutOfMemoryError
 
 from ..errors import BudgetError
 from ..sizes import format_size
@@ -61,10 +64,13 @@ def leaner_statics(static: StaticMemory, missing: float, sure: bool = True) -> l
     kept = math.floor(100 * (1 - missing / max(learning, 1))) if sure else 0
     fewer = f"Train at most {kept}% as many weights" if kept > 0 else "Train fewer weights"
     in_bytes = static.optimizer - 2 * static.trained  # Adam's two averages, in a byte each
+    stray = "Delete the tensors that training doesn't use: others take"
+    if isinstance(getattr(sys, "last_value", None), OutOfMemoryError):  # as a notebook keeps it
+        stray = "Restart the kernel, which still holds the tensors of the last error: others take"
     return [
         *way("Use an 8-bit optimizer, from bitsandbytes or torchao: that frees", in_bytes),
         *way(f"{fewer}, by freezing or LoRA: their gradients and state take", learning),
-        *way("Delete the tensors that training doesn't use: others take", static.other),
+        *way(stray, static.other),
         *way(
             "Use a smaller or a quantized model: the weights take",
             0 if kept > 0 else static.weights,

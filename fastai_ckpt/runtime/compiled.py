@@ -7,6 +7,7 @@ __all__ = ["CompiledPass", "compiled_whole"]
 
 # %% ../../nbs/source/13_runtime/05_compiled.ipynb #47fb9260
 import contextvars
+import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, nullcontext
@@ -49,7 +50,7 @@ from .step import UnsupportedError, this_thread
 # %% ../../nbs/source/13_runtime/05_compiled.ipynb #0f28f0b9
 _MOST = 0.8  # a compiled module with more than this share of the weights is the whole model
 _LOW = 0.3  # the first setting to try when the limit is not a number of bytes, such as "low"
-_GROWTH = 1.1  # a setting is checked again once the inputs have grown by this factor
+_GROWTH = 1.1  # a setting is checked again once an input has grown by this factor
 _NOT_TRAINED = (
     "No call with gradients reached the compiled part, which has most of this model's weights. If "
     "it is a teacher, freeze it with requires_grad_(False). If not, call it, and not its forward."
@@ -196,9 +197,11 @@ class CompiledPass(ForwardPass):
     def _call(self, compiled: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():
             return compiled(*args, **kwargs)
-        size = bytes_of(held_tensors([args, kwargs]))
+        sizes = [bytes_of([each]) for each in held_tensors([args, kwargs])]
         checked, share = self.scheduler.compiler_shares.get(self._key.kind, (None, 1.0))
-        if checked is None or (size > _GROWTH * checked and not _runs_collectives(self._module)):
+        pairs = itertools.zip_longest(sizes, checked or (), fillvalue=0)
+        grown = any(size > _GROWTH * before for size, before in pairs)
+        if checked is None or (grown and not _runs_collectives(self._module)):
             call = _Trial(compiled, args, kwargs)
             self.workload.loop = replace(self.workload.loop, includes_loss=False)
             modules, inputs = self.workload.modules, self.workload.inputs
@@ -206,7 +209,7 @@ class CompiledPass(ForwardPass):
                 forecast = _eager_forecast(self.workload, self._structure, call)
                 this_thread.running = self  # the dry run cleared it
                 share = _choose_share(self.scheduler, self.workload, forecast, call, self._module)
-            self.scheduler.compiler_shares[self._key.kind] = size, share
+            self.scheduler.compiler_shares[self._key.kind] = sizes, share
         with compiler_budget(share, self.workload.modules):
             return compiled(*args, **kwargs)
 

@@ -49,6 +49,8 @@ class _Logging(CallbackCore, WrappingCallback):
             self._begin_fit()
             fit()
         finally:
+            if self._has_column():
+                self.learn.recorder.metric_names.remove("peak_mem")
             self._end_fit()
 
     def _in_fit(self) -> bool:
@@ -61,10 +63,11 @@ class _Logging(CallbackCore, WrappingCallback):
         return lambda: state_of(learn.opt)
 
     def _has_column(self) -> bool:
-        return self._in_fit() and self.log_memory and hasattr(self.learn, "recorder")
+        names = getattr(getattr(self.learn, "recorder", None), "metric_names", ())
+        return self._in_fit() and "peak_mem" in names
 
     def before_fit(self) -> None:
-        if self._has_column():
+        if self._in_fit() and self.log_memory and hasattr(self.learn, "recorder"):
             names = self.learn.recorder.metric_names
             names.insert(len(names) - self.learn.recorder.add_time, "peak_mem")
 
@@ -72,8 +75,14 @@ class _Logging(CallbackCore, WrappingCallback):
         self._history.epoch_peak = math.nan
 
     def after_validate(self) -> None:
-        if self._has_column() and "peak_mem" in self.learn.recorder.metric_names:
+        if self._has_column():
             self.learn.recorder.log.append(Bytes(self._history.epoch_peak))
+
+    def after_epoch(self) -> None:
+        # As with `time`, the record leaves it out: programs take its last value for their metric.
+        record = vars(self.learn).get("final_record")
+        if record and isinstance(record[-1], Bytes):
+            record.pop()
 
 
 # %% ../../../nbs/source/17_integrations/fastai/02_callback.ipynb #d22699d5

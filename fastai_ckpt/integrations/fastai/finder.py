@@ -14,7 +14,7 @@ __all__ = [
 ]
 
 # %% ../../../nbs/source/17_integrations/fastai/03_finder.ipynb #5916adab
-import contextlib
+import functools
 import math
 import threading
 import time
@@ -39,10 +39,13 @@ from fastai_ckpt.integrations.fastai.learner import (
     training_backend,
 )
 
-from ...backends.registry import HOST, backend_for
-from ...compat.tensors import bytes_of, held_tensors, tree_flatten
+from ...backends.registry import HOST, backend_for, is_plain
+from ...compat.observer import Substituting
+from ...compat.tensors import bytes_of, held_tensors, storage_address, tree_flatten
 from ...errors import CheckpointError
-from ...measure.workload import Loop
+from ...graph.tape import UndoLog
+from ...measure.workload import Loop, held_by
+from ...operators.facts import Args, Kwargs, describe
 from ...planning.advice import BatchSizes, estimated_sizes, measured_sizes
 from ...planning.cost_model import OptimizerMemory
 from ...planning.forecast import Forecast
@@ -105,12 +108,17 @@ def _shapes_batches(callback: Callback) -> bool:
 
 
 # %% ../../../nbs/source/17_integrations/fastai/03_finder.ipynb #a3e4d94e
-def _preserving(learn: Learner) -> contextlib.AbstractContextManager[None]:
-    loader = learn.dls.train
+@contextmanager
+def _preserving(learn: Learner) -> Iterator[None]:
+    loader, weights = learn.dls.train, list(learn.model.parameters())
     data = [loader, *(vars(loader).get(name) for name in ("fake_l", "sampler", "dataset"))]
+    data.append(getattr(vars(loader).get("items"), "idxs", None))  # the order of a corpus's texts
     objects = [learn, *learn.cbs, *learn.model.modules(), learn.loss_func, *data]
-    backends = {backend_for(weight.device) for weight in learn.model.parameters()}
-    return preserved(objects, {training_backend(learn), *backends})
+    backends = {training_backend(learn), *(backend_for(weight.device) for weight in weights)}
+    with preserved(objects, backends), ExitStack() as stack:
+        for weight in weights:  # a GAN's callback freezes one of its networks
+            stack.callback(setattr, weight, "requires_grad", weight.requires_grad)
+        yield
 
 
 # %% ../../../nbs/source/17_integrations/fastai/03_finder.ipynb #957e2b8d
@@ -123,6 +131,22 @@ class MemoryFinder(WrappingCallback):
         self._optimizer, self._batch = optimizer, batch
         self._forecast: Forecast | None = None
 
+    def around_events(self, batch: Callable[[], None]) -> None:
+        """A callback may write to weights before the dry run begins, as a WGAN's clamp does."""
+
+        def undoably(func: Any, args: Args, kwargs: Kwargs) -> Any:
+            for tensor in filter(is_plain, describe(func).written(args, kwargs)):
+                if storage_address(tensor) in weights:
+                    log.before_write(tensor)
+            return func(*args, **kwargs)
+
+        weights = set(map(storage_address, filter(is_plain, held_by([self.learn.model]))))
+        log, self._watch = UndoLog([], HOST, quick=False), Substituting(undoably)
+        try:
+            self._watch.around(functools.partial(super().around_events, batch))
+        finally:
+            log.undo()
+
     def _one_batch(self) -> None:
         if self.learn.training:
             self.learn.n_iter = len(self.learn.dl)
@@ -131,6 +155,7 @@ class MemoryFinder(WrappingCallback):
 
     def around_batch(self, do_batch: Callable[[], None], loaded: list[Tensor]) -> None:
         learn = self.learn
+        self._watch.stop()
         loop = Loop(self._optimizer, loaded, lambda: held_by_callbacks(learn))
         checkpointer = Checkpointer(MemoryAware())
         self._forward = checkpointer.forward_pass(learn.model, [learn.xb, learn.yb], loop)

@@ -20,6 +20,7 @@ from typing import Any
 
 import torch
 from fastai.callback.core import Callback
+from fastai.callback.fp16 import MixedPrecision
 from fastai.learner import Learner
 from fastai.torch_core import apply, default_device
 from torch import OutOfMemoryError, Tensor, nn
@@ -97,6 +98,18 @@ def _release_graph(learn: Learner) -> None:
         setattr(learn, name, detached)
 
 
+# %% ../../../nbs/source/17_integrations/fastai/01_learner.ipynb #0db3342d
+def _leave_stale_autocast(learn: Learner) -> None:
+    """A plain fit that ran out of memory has left `MixedPrecision`'s autocast open.
+
+    That would cache its casts of the weights for good, so this fit would learn nothing.
+    """
+    now = Autocast.now()
+    if now.depth and now.caching and any(isinstance(each, MixedPrecision) for each in learn.cbs):
+        devices = tuple((kind, False, dtype) for kind, _, dtype in now.devices)
+        Autocast(devices, caching=True, depth=0).restore()
+
+
 # %% ../../../nbs/source/17_integrations/fastai/01_learner.ipynb #e8591f96
 def _with_events(
     learn: Learner, original: Callable[..., None], f: Any, event_type: str, *args: Any, **kw: Any
@@ -109,7 +122,9 @@ def _with_events(
     if event_type not in ("fit", "batch", "backward", "step") or not (ours := callbacks_of(learn)):
         return run()
     check_torch()
-    if event_type == "batch":
+    if event_type == "fit":
+        _leave_stale_autocast(learn)
+    elif event_type == "batch":
         if ours[-1].run:
             f = functools.partial(ours[-1].around_batch, f, tensor_leaves(learn.xb))
         return ours[-1].around_events(run)

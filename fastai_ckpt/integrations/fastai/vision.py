@@ -53,7 +53,7 @@ def find_architecture(name: str) -> Architecture:
         builder: Architecture = torchvision.models.get_model_builder(name)
         return builder
     if timm := _timm():
-        tagged = timm.list_pretrained()
+        name, tagged = name.removeprefix("timm/"), timm.list_pretrained()  # as the Hub names it
         if name in tagged or name in timm.list_models():
             return name
         known += tagged if "." in name else timm.list_models()
