@@ -3119,6 +3119,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                         'fastai_ckpt/runtime/controller.py'),
                                                 'fastai_ckpt.runtime.controller.Controller.find': ( 'source/13_runtime/controller.html#controller.find',
                                                                                                     'fastai_ckpt/runtime/controller.py'),
+                                                'fastai_ckpt.runtime.controller.Controller.keeps_planning': ( 'source/13_runtime/controller.html#controller.keeps_planning',
+                                                                                                              'fastai_ckpt/runtime/controller.py'),
                                                 'fastai_ckpt.runtime.controller.Controller.least_for': ( 'source/13_runtime/controller.html#controller.least_for',
                                                                                                          'fastai_ckpt/runtime/controller.py'),
                                                 'fastai_ckpt.runtime.controller.Controller.note': ( 'source/13_runtime/controller.html#controller.note',

@@ -1,5 +1,6 @@
 """Steps that take what no plan foresees: the budget is kept or refused, and the room comes back."""
 
+import itertools
 import sys
 
 import pytest
@@ -238,3 +239,16 @@ def test_a_refusal_says_to_restart_a_notebook_that_holds_an_earlier_failure(monk
     monkeypatch.setattr(sys, "last_value", torch.OutOfMemoryError(), raising=False)
     static = StaticMemory(MB, MB, 0, 0, other=900 * MB, stepping=0, present=0)
     assert "Restart the kernel" in ranked(leaner_statics(static, 100 * MB))
+
+
+def test_a_budget_that_makes_each_step_need_a_plan_says_so():
+    def some_rows(self, x):
+        return self.body(x[: (rows := next(counts))]).sum() / rows + self.body(x).sum()
+
+    counts, x = itertools.count(1000, 10), torch.randn(2048, W)
+    with pytest.raises(BudgetError) as refusal:
+        CheckpointModule(Lambda(some_rows, body=mlp(4, W)), "1MB")(x)
+    model = CheckpointModule(Lambda(some_rows, body=mlp(4, W)), int(1.1 * refusal.value.min_budget))
+    with pytest.warns(CheckpointWarning, match="planned afresh"):
+        for _ in range(12):
+            model(x).backward()

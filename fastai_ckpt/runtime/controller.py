@@ -128,6 +128,7 @@ class Outcome:
     unplanned: Hashable = None  # its key, path and sizes, if that plan was made for others
     in_vain: bool = False  # it deferred a tensor, and then needed the whole
     room: float | None = None  # the part of the limit that its step left for it
+    planned: bool = False  # a plan was made for it
     thrashed: bool = False  # the evictor replayed too much for it
 
     def note_success(self, reservation: Reservation, upsets: int) -> None:
@@ -161,6 +162,11 @@ class Controller:
     def steady(self) -> bool:
         """Whether the passes have been ordinary for a good while."""
         return not self._wary
+
+    @property
+    def keeps_planning(self) -> bool:
+        """Whether each of the recent passes has needed a new plan."""
+        return all(outcome.planned for outcome in self._recent)
 
     def expected(self, key: PlanKey) -> Entry | None:
         """The plan that the next pass is to start with; `None` if it is to be measured."""

@@ -36,6 +36,10 @@ from .step import NOTHING_SAVED, UnsupportedError, is_first_rank
 Warn = Callable[[str], None]
 
 _MOST_ACCUMULATED = 16  # passes for which we wait for an optimizer's step
+_REPLANNING = (
+    "Each step is planned afresh, which is slow. Its sizes or its path keep changing, and the "
+    "limit leaves little room for that. Raise the limit a little, or pass 'low'."
+)
 _COSTLY = 0.09  # of a step's peak, which includes it: a tenth more than without
 
 
@@ -238,7 +242,9 @@ class Scheduler:
             try:
                 schedule = _make(self.strategy, workload, recording, self.warn_once)
             finally:
-                outcome.in_vain = recording.backward.deferred_in_vain
+                outcome.planned, outcome.in_vain = True, recording.backward.deferred_in_vain
+            if self.controller.keeps_planning and self.strategy.names_limit():
+                self.warn_once(_REPLANNING)
             # Don't defer less when the plan meets an explicit limit: that may take more memory.
             outcome.in_vain &= not (schedule.limit and schedule.limit.strict)
             entry = Entry(key, recording.path, schedule)
