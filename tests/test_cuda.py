@@ -7,6 +7,7 @@ import pickle
 import re
 import sys
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from types import SimpleNamespace
 
@@ -754,3 +755,18 @@ def test_a_plan_s_peaks_are_the_allocator_s_and_low_is_not_above_the_default(tmp
             assert plan.peak_bytes == pytest.approx(peak, rel=0.03)
             assert plan.plain_peak_bytes == pytest.approx(peaks[0], rel=0.03)
     assert peaks[2] <= 1.01 * peaks[1]
+
+
+def test_beside_another_thread_no_dropout_is_held_twice():
+    def peak(model):
+        torch.cuda.reset_peak_memory_stats()
+        model(x).backward()
+        return torch.cuda.max_memory_allocated()
+
+    def wide(self, x):  # the peak is at the dropout
+        return F.dropout(self.layer(x).detach().repeat(1, 509)).sum() * self.layer(x).sum()
+
+    model, x = Lambda(wide, layer=nn.Linear(32, 32)).cuda(), torch.randn(4096, 32, device="cuda")
+    with ThreadPoolExecutor(1) as other:
+        other.submit(int).result()
+        assert peak(CheckpointModule(model, Uniform(1))) < 1.1 * peak(model)

@@ -6,6 +6,7 @@ import warnings
 from fractions import Fraction
 
 import pytest
+import timm
 import torch
 import torchvision
 from fastai.vision.models.xresnet import xresnet18, xresnet50
@@ -31,7 +32,7 @@ from fastai_ckpt import (
     create_body,
     layer_config,
 )
-from fastai_ckpt.blocks.structure import Block
+from fastai_ckpt.blocks.structure import Block, Structure
 from fastai_ckpt.sizes import format_size, parse_size
 from tests.helpers import Lambda, Residual, assert_trains_alike, convnet, loss_of, mlp, step_peak
 
@@ -289,3 +290,18 @@ def test_a_block_strategy_says_about_what_it_saves_and_plots_that(name):
     assert estimates == pytest.approx([plain, ours], rel=0.25)
     assert "where plain training needs" in repr(model.plan)
     assert model.plan.plot().get_legend_handles_labels()[1] == ["plain training", "checkpointed"]
+
+
+@pytest.mark.parametrize(
+    ("name", "block"),
+    [
+        ("regnety_002", "s3.b2"),  # its stages have a forward of their own
+        ("efficientnet_b0", "blocks.0.0"),  # the only one of its class
+        ("efficientvit_b0", "stages.2.blocks.1"),  # two like halves are no stage
+        ("vovnet39a", "stages.1.blocks.0"),  # nor are several like layers
+    ],
+)
+def test_timm_s_blocks_are_found(name, block):
+    with torch.device("meta"):
+        model = timm.create_model(name)
+    assert block in [each.name for each in Structure(model).blocks]

@@ -40,6 +40,7 @@ class Traits:
     reuses_statistics = False  # its batch norm can be replayed by `normalize_again`
     sums_rows_alike = False  # the sum of a row doesn't depend on how many rows there are
     runs_ahead = False  # the host launches kernels and goes on, so checks mustn't make it wait
+    counts_draws = False  # its generator has an offset, which each draw moves on
     fuses_dropout = False  # in one kernel, which `dropout_again` can call
     steps_together = False  # PyTorch's optimizers step all weights at once by default
     frugal = False  # its allocator gives memory back at once, at some cost in time
@@ -137,10 +138,6 @@ class Backend(Traits):
         finally:
             generator.set_state(default.get_state())
             default.set_state(own)
-
-    def advance(self, earlier: torch.Generator, later: torch.Generator) -> int | None:
-        """How far a generator has moved between two of its states, if that can be told."""
-        return None
 
     @functools.cached_property
     def flags(self) -> KernelFlags:

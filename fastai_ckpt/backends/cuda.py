@@ -69,7 +69,7 @@ def _note_failure(backend: AcceleratorBackend) -> None:
 class CudaBackend(AcceleratorBackend):
     """One GPU."""
 
-    measures = falls_back = runs_ahead = fuses_dropout = True
+    measures = falls_back = runs_ahead = counts_draws = fuses_dropout = True
     untried = False
     out_of_memory = (*AcceleratorBackend.out_of_memory, "STATUS_ALLOC_FAILED")
 
@@ -134,9 +134,6 @@ class CudaBackend(AcceleratorBackend):
             yield
         finally:
             default.graphsafe_set_state(own)
-
-    def advance(self, earlier: torch.Generator, later: torch.Generator) -> int | None:
-        return later.get_offset() - earlier.get_offset()
 
     @functools.cached_property
     def flags(self) -> KernelFlags:

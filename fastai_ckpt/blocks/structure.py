@@ -84,8 +84,12 @@ def _is_composite(module: nn.Module) -> bool:
 
 # %% ../../nbs/source/08_blocks/00_structure.ipynb #8ae57c3a
 def _repeats_a_composite(module: nn.Module) -> bool:
-    kinds = Counter(type(child) for child in _parts(module).values() if _is_composite(child))
-    return _is_container(module) and max(kinds.values(), default=0) > 1
+    """Whether `module` is a stage. One with a `forward` of its own has nothing but its blocks."""
+    children = list(_parts(module).values())
+    most = max(Counter(map(type, filter(_is_composite, children))).values(), default=0)
+    if most < 3 or _is_container(module):  # two may be the halves of one block
+        return most > 1 and _is_container(module)
+    return most == len(children) and len(_matrices(children[-1])) > 2  # more than a layer has
 
 
 # %% ../../nbs/source/08_blocks/00_structure.ipynb #48d8da32
@@ -100,7 +104,17 @@ def _repeated_classes(modules: list[nn.Module]) -> _Test:
     counts = Counter(type(child) for child in children if _is_composite(child))
     repeated = [module for module in modules if counts[type(module)] > 1]
     stages = {type(each) for each in repeated if any(map(_repeats_a_composite, _all_parts(each)))}
-    return lambda module: counts[type(module)] > 1 and type(module) not in stages
+    listed = {child for each in filter(_is_container, modules) for child in _parts(each).values()}
+
+    def is_block(module: nn.Module) -> bool:
+        if counts[type(module)] != 1 or module not in listed:
+            return counts[type(module)] > 1 and type(module) not in stages
+        # An odd block, such as EfficientNet's first, may have a part that the others have too.
+        shared = [each for each in _all_parts(module) if counts[type(each)] > 1]
+        kinds = [type(each) for each in shared if _matrices(each)]  # a norm may come twice
+        return bool(shared) and len(set(kinds)) == len(kinds)
+
+    return is_block
 
 
 # %% ../../nbs/source/08_blocks/00_structure.ipynb #40ef10a9

@@ -42,7 +42,7 @@ from .deferring import NOTHING, Deferral, Deferrer
 from .functions import Functions
 from .saver import InnerBackward, Saver
 from .tape import UNNEEDED, Tape
-from .trials import DISTURBED, Checks, drew_alone, make_way_after
+from .trials import DISTURBED, Checks, drew_alone, learn_advance, make_way_after
 from .values import Op
 from .writes import KnownWrites, UnseenWrites, before_write
 
@@ -55,6 +55,8 @@ def _run(tape: Tape, checks: Checks, op: Op, args: Args, kwargs: Kwargs) -> Any:
     if operator.random and state is None:
         state = RandomState(kwargs.get("generator") or op.backend.generator())
     try:
+        if op.random is not None:
+            learn_advance(op, args, kwargs)
         if operator.convolves and op.func and tape.path and op.index in chunks:
             op.run_in_chunks(chunks[op.index])
             result = op.func(*args)

@@ -81,7 +81,8 @@ def _add_op(
         workspace = 0 if op.operator.in_place else made_bytes
     if cost is None:
         workspace += op.chunk_bytes + op.temporary_bytes
-    if op.operator.random and op.func:  # it may be drawn a second time, to compare
+    rehearsed = op.backend.counts_draws and not op.operator.in_place  # before its result is there
+    if op.operator.random and op.func and not rehearsed:  # it may be drawn again, to compare
         workspace += made_bytes + _GENERATOR_STATES
     sources = [value for value in op.inputs if value not in made]
     fixed = [value for value in sources if not activations[value.index].batched]
