@@ -22,7 +22,7 @@ from fastai_ckpt.graph.recording import close, seal
 from fastai_ckpt.graph.replay import rebuild
 from fastai_ckpt.graph.schedule import Schedule
 from fastai_ckpt.graph.tape import Tape
-from fastai_ckpt.operators.facts import BITS, INT16
+from fastai_ckpt.operators.facts import BITS, INT16, describe
 from tests.helpers import Lambda, assert_identical
 
 # The stand-in for a GPU lacks the libraries of the first row. For the second it leaves some memory
@@ -266,7 +266,9 @@ def test_the_operators_that_only_a_gpu_has_are_replayed_exactly(monkeypatch):
 def test_every_replayable_operator_is_replayed_exactly_on_a_gpu(monkeypatch):
     cases = itertools.chain(samples("cuda"), more_samples("cuda"))
     replayed = replay_all(cases, monkeypatch)
-    assert len(replayed) > 200 and not replayed & {"index_add", "scatter_add", "cumsum"}
+    assert len(replayed) > 200 and not replayed & {"index_add", "scatter_add"}
+    scan, rows = describe(torch.ops.aten.cumsum.default), torch.ones(3, 4, device="cuda")
+    assert scan.condition((rows, 1), {}) and not scan.condition((rows[:1], 1), {})
 
 
 @given(

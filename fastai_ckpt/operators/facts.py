@@ -41,6 +41,7 @@ from fastai_ckpt.operators.purity import (
     NEVER,
     RACING_ON_A_GPU,
     RACING_THREADS,
+    SCANS,
     SCRATCH,
     is_from_kernel_library,
 )
@@ -226,6 +227,12 @@ def _condition(name: str) -> Callable[[Args, Kwargs], bool] | None:
     def on_a_cpu(args: Args, _: Kwargs) -> bool:
         return not backend_for(args[0].device).adds_with_atomics
 
+    def by_rows(args: Args, kwargs: Kwargs) -> bool:
+        several = args[0].dim() > 1 and args[0].numel() > args[0].size(args[1])
+        return on_a_cpu(args, kwargs) or (several and not backend_for(args[0].device).untried)
+
+    if SCANS.fullmatch(name.removesuffix("_")):
+        return by_rows
     if RACING_THREADS.fullmatch(name):
         return lambda args, kwargs: on_a_cpu(args, kwargs) and torch.get_num_threads() == 1
     return on_a_cpu if RACING_ON_A_GPU.fullmatch(name.removesuffix("_")) else _CONDITIONS.get(name)

@@ -14,6 +14,7 @@ __all__ = [
     "NEVER",
     "RACING_ON_A_GPU",
     "RACING_THREADS",
+    "SCANS",
     "SCRATCH",
     "UNDECLARED",
     "allow_replay",
@@ -56,12 +57,14 @@ RACING_THREADS = re.compile(r"(_unsafe)?_?(index_put|put|index_copy|max_unpool).
 # A GPU's kernels for these add with atomics, or break ties in any order.
 RACING_ON_A_GPU = re.compile(
     r"""
-    .*index_(add|reduce|put_accumulate) | scatter.* | (_?logcumsumexp|cumsum|cumprod) | histc
+    .*index_(add|reduce|put_accumulate) | scatter.* | histc
     | kthvalue | (nan)?median | mode
     | .*(conv|pool|upsample|pad|attention|embedding|grid_sampler|unfold|dist).*_backward.*
     """,
     re.VERBOSE,
 )
+# CUDA shares out a scan of one long run among blocks that race. Each row of several has one owner.
+SCANS = re.compile(r"_?logcumsumexp|cumsum|cumprod")
 # Only the first output of these is rebuilt: the others may hold undefined bytes.
 FIRST_ONLY = re.compile(
     r".*(attention(_forward)?|(cudnn|miopen)_batch_norm|_fused_rms_norm|_embedding_bag.*)"
