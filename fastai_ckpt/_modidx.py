@@ -2409,6 +2409,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                                      'fastai_ckpt/measure/workload.py'),
                                               'fastai_ckpt.measure.workload.Workload.static_memory': ( 'source/10_measure/workload.html#workload.static_memory',
                                                                                                        'fastai_ckpt/measure/workload.py'),
+                                              'fastai_ckpt.measure.workload._adds_to_gradients': ( 'source/10_measure/workload.html#_adds_to_gradients',
+                                                                                                   'fastai_ckpt/measure/workload.py'),
                                               'fastai_ckpt.measure.workload._batch_size': ( 'source/10_measure/workload.html#_batch_size',
                                                                                             'fastai_ckpt/measure/workload.py'),
                                               'fastai_ckpt.measure.workload._gathered_bytes': ( 'source/10_measure/workload.html#_gathered_bytes',

@@ -6,12 +6,13 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils._per_sample_grad import call_for_per_sample_grads
 
 from fastai_ckpt import CheckpointModule, CheckpointWarning, MemoryAware, Uniform
 from fastai_ckpt.graph.backward import hooks_write
 from fastai_ckpt.graph.checksums import checksum, differ
 from fastai_ckpt.graph.recorder import Recorder
-from tests.helpers import assert_trains_alike, loss_of
+from tests.helpers import assert_identical, assert_trains_alike, loss_of, mlp, seed
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 each_strategy = pytest.mark.parametrize("strategy", [Uniform(2), MemoryAware("min")], ids=repr)
@@ -212,3 +213,15 @@ def test_a_higher_order_operator_under_inference_mode_where_a_mode_intercepts(mo
 
     monkeypatch.setattr(Recorder, "by_mode", property(lambda _: True, lambda *_: None))
     assert_alike(work, Uniform(2))
+
+
+def test_weights_may_be_expanded_for_gradients_by_sample():
+    def gradients(wrap):
+        seed()
+        model, x = mlp(), torch.randn(8, 16)
+        loss_of(call_for_per_sample_grads(wrap(model))(x)).backward()
+        return [weight.grad_sample for weight in model.parameters()]
+
+    assert_identical(
+        gradients(lambda model: CheckpointModule(model, "low")), gradients(lambda m: m)
+    )

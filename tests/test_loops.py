@@ -552,3 +552,27 @@ def test_a_trainer_s_model_may_checkpoint_layers_that_have_blocks_of_their_own()
         return trained(Trainer(model, arguments, train_dataset=data, callbacks=list(callbacks)))
 
     assert_identical(weights(GradientCheckpointCallback("1GB")), weights())
+
+
+def test_passes_that_find_gradients_do_not_count_on_their_room():
+    class Twice(Trainer):
+        def training_step(self, *args, **kwargs):
+            return super().training_step(*args, **kwargs) + super().training_step(*args, **kwargs)
+
+    def fit(budget):
+        seed()
+        model = Lambda(lambda self, x: {"loss": self.body(x).square().mean()}, body=mlp(8, 256))
+        options = {"use_cpu": True, "save_strategy": "no", "remove_unused_columns": False}
+        arguments = TrainingArguments(disable_tqdm=True, num_train_epochs=1, optim="sgd", **options)
+        data, callback = [{"x": torch.randn(96, 256)}] * 24, GradientCheckpointCallback(budget)
+        Twice(model, arguments, train_dataset=data, callbacks=[callback]).train()
+        return callback.history.peak_bytes.max()
+
+    with warnings.catch_warnings(action="error", category=CheckpointWarning):
+        assert fit(budget := int(0.75 * fit("1GB"))) <= budget
+
+
+def test_a_loss_that_caches_its_gradient_is_not_told_that_there_is_nothing_to_save():
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        peak_and_weights(GradientCheckpointCallback(), kind=CachesItsGradient)
+    assert not [each for each in caught if "nothing to save" in str(each.message)]

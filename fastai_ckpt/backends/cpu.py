@@ -87,7 +87,8 @@ def _count_gradients(ledger: Ledger, workspace: int, made: Sequence[Tensor | Non
 
 # %% ../../nbs/source/04_backends/03_cpu.ipynb #d700e4bf
 def _count_new_gradient(ledger: Ledger, weight: Tensor, *_: Any) -> None:
-    _count(ledger, [weight.grad])
+    with no_torch_function():
+        _count(ledger, [weight.grad])
 
 
 # %% ../../nbs/source/04_backends/03_cpu.ipynb #4dc7778a

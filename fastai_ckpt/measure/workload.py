@@ -41,6 +41,7 @@ from ..backends.base import Backend
 from ..backends.host import host_free
 from ..backends.instruments import Residents
 from ..backends.registry import HOST, backend_of, backends_of
+from ..compat.autograd import in_backward
 from ..compat.dispatch import no_torch_function, observed
 from ..compat.private import check_torch
 from ..compat.tensors import bytes_of, has_gradient_hooks, tensor_leaves
@@ -125,6 +126,12 @@ def _batch_size(workload: "Workload") -> int:
     return max(shapes[0][0], 1)
 
 
+# %% ../../nbs/source/10_measure/06_workload.ipynb #7212594c
+def _adds_to_gradients(weights: list[Tensor]) -> bool:
+    """Whether a pass is one of several in its step, as under a loss that caches its gradient."""
+    return in_backward() or any(each.is_leaf and each.grad is not None for each in weights)
+
+
 # %% ../../nbs/source/10_measure/06_workload.ipynb #88547696
 def _stepped(workload: "Workload") -> list[Tensor]:
     """The weights that the optimizer will step after this pass, as far as we know."""
@@ -196,6 +203,8 @@ class Workload:
         with no_torch_function():
             self.inputs = [t for t in inputs if t.layout is torch.strided and not t.is_nested]
             self.backends = backends_of(self.parameters)
+            if self.loop.frees_gradients and _adds_to_gradients(self.parameters):
+                self.loop = replace(self.loop, frees_gradients=False)
             if self.backends == [HOST]:  # from where hooks may bring each weight to its inputs
                 self.backends = backends_of(self.inputs)
         self.backend, self.sharded = self.backends[0], sharded_units(modules)
@@ -262,7 +271,8 @@ class Workload:
 
     def static_memory(self) -> StaticMemory:
         """What training holds on the device, whatever the plan."""
-        return _static_memory(self)
+        with no_torch_function():
+            return _static_memory(self)
 
     def forecast(self, recording: Recording, progress: Progress | None) -> Forecast:
         """Measure the step whose forward pass is `recording`; without `progress`, estimate it."""

@@ -53,7 +53,12 @@ def _segmented(moves: Moves, segments: Sequence[Hashable], offloading: bool = Fa
             policies[index] = RECOMPUTE_ONCE if shared else RECOMPUTE_EACH_USE
         else:
             policies[index] = OFFLOAD if offloading and OFFLOAD in options else KEEP
-    return Simulation(moves.costs, policies)
+    plan = Simulation(moves.costs, policies)
+    # What only one replay reads can go during that replay.
+    once = [index for index, policy in policies.items() if policy is RECOMPUTE_ONCE]
+    passing = [index for index in once if not moves.costs.activations[index].saved_at]
+    plan.assign({at: RECOMPUTE_EACH_USE for at in passing if len(set(plan.reads(at))) == 1})
+    return plan
 
 
 # %% ../../nbs/source/09_planning/05_search.ipynb #59793807

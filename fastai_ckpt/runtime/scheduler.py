@@ -117,7 +117,8 @@ def _make(strategy: Strategy, workload: Workload, recording: Recording, warn: Wa
         limit = schedule.limit
         peak = limit.step.peak if limit else count_activations(recording).kept.total()
         _warn_of_cache(workload, recording, peak, warn)
-    if schedule.warning and strategy.drops:
+    # A loss that caches its gradient has a first pass that saves nothing, and real ones after it.
+    if schedule.warning and strategy.drops and (recording.outputs or recording.saves):
         warn(schedule.warning)
     if schedule.warning_if_whole:
         _if_whole(partial(warn, schedule.warning_if_whole), workload, recording)
