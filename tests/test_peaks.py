@@ -236,7 +236,7 @@ def test_a_refusal_counts_a_list_of_images_and_not_their_channels():
 
 
 def test_a_refusal_says_to_restart_a_notebook_that_holds_an_earlier_failure(monkeypatch):
-    monkeypatch.setattr(sys, "last_value", torch.OutOfMemoryError(), raising=False)
+    monkeypatch.setattr(sys, "last_value", RuntimeError("CUDA out of memory."), raising=False)
     static = StaticMemory(MB, MB, 0, 0, other=900 * MB, stepping=0, present=0)
     assert "Restart the kernel" in ranked(leaner_statics(static, 100 * MB))
 

@@ -23,8 +23,6 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
-from torch import OutOfMemoryError
-
 from ..errors import BudgetError
 from ..sizes import format_size
 from .cost_model import CostModel, StaticMemory
@@ -65,7 +63,7 @@ def leaner_statics(static: StaticMemory, missing: float, sure: bool = True) -> l
     fewer = f"Train at most {kept}% as many weights" if kept > 0 else "Train fewer weights"
     in_bytes = static.optimizer - 2 * static.trained  # Adam's two averages, in a byte each
     stray = "Delete the tensors that training doesn't use: others take"
-    if isinstance(getattr(sys, "last_value", None), OutOfMemoryError):  # as a notebook keeps it
+    if "out of memory" in str(getattr(sys, "last_value", "")):  # as a notebook keeps it
         stray = "Restart the kernel, which still holds the tensors of the last error: others take"
     return [
         *way("Use an 8-bit optimizer, from bitsandbytes or torchao: that frees", in_bytes),

@@ -20,7 +20,6 @@ from typing import Any
 
 import torch
 from fastai.callback.core import Callback
-from fastai.callback.fp16 import MixedPrecision
 from fastai.learner import Learner
 from fastai.torch_core import apply, default_device
 from torch import OutOfMemoryError, Tensor, nn
@@ -104,8 +103,9 @@ def _leave_stale_autocast(learn: Learner) -> None:
 
     That would cache its casts of the weights for good, so this fit would learn nothing.
     """
-    now = Autocast.now()
-    if now.depth and now.caching and any(isinstance(each, MixedPrecision) for each in learn.cbs):
+    # Not by its class: importing that would add methods to `Learner`.
+    now, mixed = Autocast.now(), any("amp_mode" in vars(each) for each in learn.cbs)
+    if now.depth and now.caching and mixed:
         devices = tuple((kind, False, dtype) for kind, _, dtype in now.devices)
         Autocast(devices, caching=True, depth=0).restore()
 
