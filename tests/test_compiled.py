@@ -110,6 +110,10 @@ def test_a_larger_call_of_a_model_compiled_whole_is_checked_again():
     assert "activation_memory_budget=1 " in repr(model.plan)
     model(torch.randn(16_000, 32), image).sum().backward()
     assert "activation_memory_budget=0" in repr(model.plan)
+    for sizes in (500, 10**7), (16_000, 2**23), (500, 10**7):  # only the first is new
+        plan = model.plan
+        model(torch.randn(sizes[0], 32), torch.randn(sizes[1])).sum().backward()
+    assert model.plan is plan
 
 
 @pytest.mark.filterwarnings("ignore::fastai_ckpt.RoundingWarning")

@@ -12,7 +12,7 @@ from fastai_ckpt import CheckpointModule, CheckpointWarning, MemoryAware, Unifor
 from fastai_ckpt.graph.backward import hooks_write
 from fastai_ckpt.graph.checksums import checksum, differ
 from fastai_ckpt.graph.recorder import Recorder
-from tests.helpers import assert_identical, assert_trains_alike, loss_of, mlp, seed
+from tests.helpers import Lambda, assert_identical, assert_trains_alike, loss_of, mlp, seed
 
 pytestmark = pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
 each_strategy = pytest.mark.parametrize("strategy", [Uniform(2), MemoryAware("min")], ids=repr)
@@ -225,3 +225,11 @@ def test_weights_may_be_expanded_for_gradients_by_sample():
     assert_identical(
         gradients(lambda model: CheckpointModule(model, "low")), gradients(lambda m: m)
     )
+
+
+def test_a_normal_draw_may_leave_out_its_deviation():
+    def make():
+        return nn.Sequential(mlp(), Lambda(lambda _, x: x * torch.normal(x.detach())), mlp())
+
+    x = torch.randn(8, 16)
+    assert_trains_alike(make, lambda model: CheckpointModule(model, 2), lambda m: loss_of(m(x)))

@@ -36,7 +36,7 @@ from fastai_ckpt import (
     Uniform,
 )
 from fastai_ckpt.backends.cuda import CudaBackend
-from fastai_ckpt.backends.registry import backend_named
+from fastai_ckpt.backends.registry import Autocast, backend_named
 from fastai_ckpt.cli.main import main
 from fastai_ckpt.cli.plan_language import LanguageModel
 from fastai_ckpt.graph import checksums
@@ -336,6 +336,25 @@ def test_the_optimizer_s_state_makes_way_while_a_larger_batch_is_measured():
     assert wrapped.plan.footprint.on_host
 
 
+def test_it_comes_back_if_that_batch_is_refused():
+    model = nn.Sequential(nn.Linear(8, 2048), *mlp(4, 2048), nn.Linear(2048, 1)).cuda()
+    optimizer = torch.optim.Adam(model.parameters(), fused=True)
+    wrapped = CheckpointModule(model, 680 * MB, optimizer=optimizer)
+    loss_of(wrapped(torch.zeros(256, 8, device="cuda"))).backward()
+    optimizer.step()
+    with pytest.raises(BudgetError):
+        wrapped(torch.zeros(60_000, 8, device="cuda"))
+    assert all(state["exp_avg"].is_cuda for state in optimizer.state.values())
+
+
+def test_a_peak_between_two_passes_of_a_step_is_warned_of():
+    wrapped, x = CheckpointModule(mlp().cuda(), 200 * MB), torch.zeros(8, 16, device="cuda")
+    loss_of(wrapped(x)).backward()
+    torch.empty(300 * MB, dtype=torch.uint8, device="cuda")
+    with pytest.warns(CheckpointWarning, match="outside its training passes"):
+        wrapped(x)
+
+
 def test_an_operator_whose_stand_ins_find_no_room_is_planned_all_the_same():
     def quantize(self, x):
         codes = self.codes.weight
@@ -397,12 +416,16 @@ def test_an_exception_under_fp16_leaves_autocast_off(event, error):
     assert_autocast_is_off()
 
 
-def test_a_fit_leaves_the_autocast_in_which_a_plain_one_ran_out_of_memory():
+def test_a_fit_steps_outside_the_autocast_in_which_a_plain_one_ran_out_of_memory():
+    before = Autocast.now()
     with pytest.raises(torch.OutOfMemoryError):
         learner(failing_at("after_pred")).to_fp16().fit(1)
-    assert torch.is_autocast_enabled("cuda")
-    learner(GradientCheckpointCallback(Uniform(2))).to_fp16().fit(1)
-    assert_autocast_is_off()
+    stale, depths = Autocast.now(), []
+    learn = learner(GradientCheckpointCallback(Uniform(2))).to_fp16()
+    learn.fit(1, cbs=Callback(before_step=lambda _: depths.append(Autocast.now().depth)))
+    after = Autocast.now()
+    before.restore()
+    assert stale.depth == 1 and set(depths) == {0} and after == stale
 
 
 def test_memory_find_on_too_large_a_batch_leaves_autocast_off():

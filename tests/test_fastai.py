@@ -259,9 +259,10 @@ def test_the_last_callback_governs_and_removal_leaves_the_model_as_it_was():
     first, second, third = (GradientCheckpointCallback(s) for s in (Uniform(2), Uniform(3), None))
     learn = image_learner(first, second, third)
     before = [dict(vars(module)).keys() for module in learn.model.modules()]
+    learn.logger = (rows := []).extend
     learn.fit(1)
     assert third.plan.strategy == Uniform(3) and first.history.empty
-    assert sum(isinstance(each, Bytes) for each in learn.recorder.log) == 1
+    assert sum(isinstance(each, Bytes) for each in rows) == 1
     assert learn.remove_cb(third).gradient_checkpoint is second and third.plan is second.plan
     learn.remove_cb(GradientCheckpointCallback).fit(1)
     assert [vars(module).keys() for module in learn.model.modules()] == before
@@ -269,10 +270,23 @@ def test_the_last_callback_governs_and_removal_leaves_the_model_as_it_was():
 
 
 def test_the_recorder_s_values_and_names_are_those_of_plain_training():
+    class Column(fastai.Callback):
+        order = 57
+
+        def before_fit(self):
+            self.recorder.metric_names.insert(-1, "seven")
+
+        def after_validate(self):
+            self.recorder.log.append(7)
+
+    def check(self):
+        names, recorder = self.recorder.metric_names, self.recorder
+        assert len(names) == len(recorder.log) == len(recorder.values[-1]) + 2
+
     plain, ours = image_learner(), image_learner(GradientCheckpointCallback(Uniform(2)))
     for learn in (plain, ours):
         seed()
-        learn.fit(2)
+        learn.fit(2, cbs=[Column(), fastai.Callback(after_fit=check)])
     assert ours.recorder.values == plain.recorder.values and ours.final_record == plain.final_record
     assert ours.recorder.metric_names == plain.recorder.metric_names
 

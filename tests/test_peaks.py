@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from benchmarks.measure import peak_bytes
@@ -252,3 +253,16 @@ def test_a_budget_that_makes_each_step_need_a_plan_says_so():
     with pytest.warns(CheckpointWarning, match="planned afresh"):
         for _ in range(12):
             model(x).backward()
+
+
+def test_losses_that_are_only_logged_do_not_count_as_plain_training_s():
+    def forward(self, x):
+        for layer in self.body:
+            logged.append(F.cross_entropy(self.head(x := layer(x)), labels).detach())
+        return F.cross_entropy(self.head(x), labels)
+
+    model, logged = Lambda(forward, body=mlp(6, W), head=nn.Linear(W, 4096)), []
+    x, labels = torch.randn(512, W), torch.zeros(512, dtype=torch.long)
+    plain = peak_bytes(lambda: model(x).backward())
+    (wrapped := CheckpointModule(model, "low"))(x).backward()
+    assert wrapped.plan.plain_peak_bytes - wrapped.plan.footprint.resident < 1.15 * plain

@@ -99,7 +99,9 @@ class Autocast(NamedTuple):
         return cls(tuple(devices), torch.is_autocast_cache_enabled(), depth)
 
     def restore(self) -> None:
-        """Leave every `torch.autocast` that has been entered since."""
+        """Leave every `torch.autocast` that has been entered since, or go back into those left."""
+        for _ in range(self.depth - self.now().depth):
+            torch.autocast_increment_nesting()
         for _ in range(self.now().depth - self.depth):
             if not torch.autocast_decrement_nesting():
                 torch.clear_autocast_cache()

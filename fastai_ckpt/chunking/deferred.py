@@ -122,7 +122,6 @@ class Memory:
         self.matrix = content if isinstance(content, Tensor) else None
         self.sealed = False  # its pass is over, so nobody would guard a new formula's sources
         self.wanted = False  # whole, even by a view
-        self.saved = False  # by autograd, so plain training would hold it until the backward pass
         self.on_whole: Callable[[Formula], None] | None = None
         if self.formula is not None:
             self.unsettled[id(self)] = self

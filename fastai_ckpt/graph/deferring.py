@@ -31,7 +31,6 @@ from fastai_ckpt.chunking.deferred import (
 )
 from fastai_ckpt.compat.tensors import (
     base_of,
-    bytes_of,
     copy_of,
     is_weight,
     tensors_in,
@@ -40,10 +39,11 @@ from fastai_ckpt.compat.tensors import (
 
 from ..backends.registry import backend_for, is_plain
 from ..chunking.rows import Call, Content, Formula, NotByRowsError, in_chunks
-from ..compat.autograd import active_pack_hook, outside_custom_function
+from ..compat.autograd import active_pack_hook, in_backward, outside_custom_function
 from ..operators.facts import Args, Kwargs, Operator, aten, describe
 from .backward import Backward
 from .tape import Tape
+from .values import Value
 
 # %% ../../nbs/source/07_graph/11_deferring.ipynb #8366d098
 # The operators that may start a formula, by how far they are on the way from a head to its loss.
@@ -180,6 +180,7 @@ class _Sources:
         self._tape, self._made = tape, weakref.WeakSet[Memory]()
         # Each, with the tensor that the model's code had it as.
         self._owners = weakref.WeakKeyDictionary[Content, weakref.ref[Tensor]]()
+        self._values = weakref.WeakKeyDictionary[Value, weakref.ref[Tensor]]()  # the same, for good
 
     def note(self, memory: Memory, operands: list[Tensor]) -> None:
         """A call has given `memory` its formula, which may read some ordinary `operands`."""
@@ -194,18 +195,19 @@ class _Sources:
                 value = self._tape.storages.find(tensor)
                 if value and not value.external and not is_weight(tensor):
                     content.checksum = value.checksum_of(tensor)
-        if self._tape.storages.numbered:  # or the pass can't be measured
+                    self._values[value] = weakref.ref(owner)
+        if self._tape.storages.numbered and not in_backward():  # which the loans account for
             self._count_plain()
 
     def _count_plain(self) -> None:
         """Note what plain training would hold for the formulas, less what only those hold."""
-        tape, counts = self._tape, self._tape.backward.deferred_bytes
-        held = sum(each.formula.nbytes for each in self._made if each.formula and not each.saved)
-        ours = bytes_of(
-            content.tensor for content, owner in self._owners.items() if owner() is None
-        )
-        at = tape.cursor.count
-        counts[at] = max(counts[at], held + tape.deferred_saved - ours)
+        tape, saved = self._tape, self._tape.deferred_saves
+        unsaved = [each.formula for each in self._made if not saved.has(id(each))]
+        let_go = [value for value, owner in self._values.items() if owner() is None]
+        ours = [each for each in let_go if each.origin() is not None or tape.saves.saves_of(each)]
+        held = saved.bytes + sum(f.nbytes for f in unsaved if f) - sum(v.nbytes for v in ours)
+        counts, at = tape.backward.deferred_bytes, tape.cursor.count
+        counts[at] = max(counts[at], held)
 
     def before_write(self, tensor: Tensor) -> None:
         """Move the formulas that read `tensor` to a copy of it."""

@@ -88,8 +88,6 @@ def _pack_deferred(tape: Tape, tensor: Deferred, pack: Callable[[Tensor], Save])
         if tensor.memory.formula is None:
             return pack(alias(tensor.ordinary()))
     outline, contents = Outline.of(tensor)
-    tape.deferred_saved += outline.formula.nbytes * (not tensor.memory.saved)
-    tensor.memory.saved = True
     parts = [pack(content.tensor) for content in contents]
     for part, content in zip(parts, contents, strict=True):
         if part.value is not None:
@@ -97,6 +95,7 @@ def _pack_deferred(tape: Tape, tensor: Deferred, pack: Callable[[Tensor], Save])
             part.snapshot = part.value.checksum_of(content.tensor) if known is None else known
     save = Save(tape.backward, tape.cursor.block)
     save.outline, save.parts = outline, parts
+    tape.deferred_saves.add(save, outline.formula.nbytes, id(tensor.memory))
     return save
 
 

@@ -351,7 +351,7 @@ class Tape:
         self.dormant = 0  # unless 0, it records nothing until autograd has saved this many bytes
         self.scratch: Scratch | None = None  # while a custom function runs
         self.replays_functions = False  # the user has declared those that are called now pure
-        self.deferred_saved = 0  # the bytes that autograd's deferred saves stand for
+        self.deferred_saves = Ledger()  # what they stand for, by the id of their memory
         self.outside_writes = 0  # to tensors that are older than it; a move of a weight is one
         self.cursor, self.backward = Cursor(), Backward(reservation)
         self.storages, self.saves = Storages(self.cursor), SaveLog()

@@ -6,6 +6,7 @@
 __all__ = ["DeviceFullError", "explained", "too_large"]
 
 # %% ../../nbs/source/10_measure/07_full_device.ipynb #f30bb131
+import contextlib
 import re
 import traceback
 from collections.abc import Callable
@@ -102,6 +103,9 @@ def explained(workload: Workload, work: Callable[[], _T], has_budget: bool = Fal
         link.finish()
     for weight in fresh if isinstance(error, BudgetError) or not has_budget else ():
         weight.grad = None
+    with contextlib.suppress(torch.OutOfMemoryError):  # it may have made way for this pass alone
+        for offload in [each for each in workload.loop.optimizer.offloads if not each.wanted]:
+            offload.bring_back()
     if isinstance(error, BudgetError):
         raise error
     raise _after_running_out(workload, error) from error

@@ -138,7 +138,7 @@ _CONDITIONS: dict[str, Callable[[Args, Kwargs], bool]] = {
         backend_for(args[0].device) is not HOST and 0 < args[1] < 1 and args[2] is not False
     ),
     "_cudnn_rnn": lambda args, _: not (args[11] and args[12]),  # its dropout has a state of its own
-    "normal": lambda args, _: not isinstance(args[1], Tensor),  # or it checks the deviations
+    "normal": lambda args, _: not tensors_in(args[1:2]),  # or it checks the deviations
 }
 
 

@@ -140,19 +140,21 @@ def _runs_collectives(module: nn.Module) -> bool:
 
 
 # %% ../../nbs/source/13_runtime/05_compiled.ipynb #99faa5af
-def _choose_share(
-    scheduler: Scheduler,
-    workload: Workload,
-    forecast: Forecast,
-    call: _Trial,
-    module: nn.Module,
-) -> float:
-    """Try up to three settings, and take the first whose peak keeps the limit."""
+def _covers(checked: list[int], sizes: list[int]) -> bool:
+    """Whether a check of inputs of some sizes holds for inputs of these `sizes` too."""
+    pairs = itertools.zip_longest(sizes, checked, fillvalue=0)
+    return all(size <= _GROWTH * before for size, before in pairs)
+
+
+# %% ../../nbs/source/13_runtime/05_compiled.ipynb #0eddb36b
+def _choose_share(forward: "CompiledPass", forecast: Forecast, call: _Trial, most: float) -> float:
+    """Try up to three settings from `most` down, and take the first whose peak keeps the limit."""
+    scheduler, workload, module = forward.scheduler, forward.workload, forward._module
     strategy = cast(MemoryAware, scheduler.strategy)
     limit = strategy.limit(forecast, budget := strategy.bytes_for(forecast, workload.backend))
     room, plain = limit.nbytes - forecast.step.loss_bytes, int(forecast.step.plain_profile().max())
     floor, peaks = max(forecast.step.needs()), {}
-    guess = min(max((room - floor) / max(plain - floor, 1), 0), 1) if limit.nbytes else _LOW
+    guess = min(max((room - floor) / max(plain - floor, 1), 0), most) if limit.nbytes else _LOW
     for share in (round(guess, 2), round(guess / 2, 2), 0):
         forget_compiled(module)
         peaks[share] = _peak_at(share, workload, call)
@@ -198,18 +200,17 @@ class CompiledPass(ForwardPass):
         if not torch.is_grad_enabled():
             return compiled(*args, **kwargs)
         sizes = [bytes_of([each]) for each in held_tensors([args, kwargs])]
-        checked, share = self.scheduler.compiler_shares.get(self._key.kind, (None, 1.0))
-        pairs = itertools.zip_longest(sizes, checked or (), fillvalue=0)
-        grown = any(size > _GROWTH * before for size, before in pairs)
-        if checked is None or (grown and not _runs_collectives(self._module)):
+        checked, share = self.scheduler.compiler_shares.get(self._key.kind, ([], 1.0))
+        covered = any(_covers(each, sizes) for each in checked)
+        if not (covered or (checked and _runs_collectives(self._module))):
             call = _Trial(compiled, args, kwargs)
             self.workload.loop = replace(self.workload.loop, includes_loss=False)
             modules, inputs = self.workload.modules, self.workload.inputs
             with preserved(modules, [self.workload.backend], [*buffers_of(modules), *inputs]):
                 forecast = _eager_forecast(self.workload, self._structure, call)
                 this_thread.running = self  # the dry run cleared it
-                share = _choose_share(self.scheduler, self.workload, forecast, call, self._module)
-            self.scheduler.compiler_shares[self._key.kind] = sizes, share
+                share = _choose_share(self, forecast, call, most=share)
+            self.scheduler.compiler_shares[self._key.kind] = [*checked, sizes], share
         with compiler_budget(share, self.workload.modules):
             return compiled(*args, **kwargs)
 

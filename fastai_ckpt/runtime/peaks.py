@@ -82,6 +82,7 @@ class PeakCheck:
         self._kind: Hashable = None
         self._peak, self._checked = 0, -1  # of the step so far; the last backward pass checked
         self._budget = 0  # of that one, until the next forward pass
+        self._stepped = False  # since then, so that what follows is no part of a step
         self._searched: set[Hashable] = set()
         self.weights: set[int] = set()  # their ids
         self._could_offload = False  # the optimizer's state, if we had been given the optimizer
@@ -93,6 +94,8 @@ class PeakCheck:
         """A forward pass starts, of a `kind` of step that has its own weights and optimizer."""
         so_far = max(self._peak, self._lap(budget)) if waiting_for(reservation.owner) else 0
         if not so_far:
+            if self._budget and not self._stepped:  # such as an attack on the weights
+                warn_if_over(self._lap(budget), budget, self._warn)
             self._meter.end(None)
             if kind != self._kind:
                 self._meter, self._kind = _meter_for(workload), kind
@@ -100,7 +103,7 @@ class PeakCheck:
                 self._could_offload = bool(workload.backend.link) and not workload.in_loop
             self._lap(budget)
             self._meter.erased_peak = 0
-        self._peak, self._budget = so_far, 0
+        self._peak, self._budget, self._stepped = so_far, 0, False
         self._meter.begin(workload.inputs)
 
     def pause(self) -> None:
@@ -122,6 +125,7 @@ class PeakCheck:
 
     def after_step(self) -> None:
         """One of the optimizers has stepped, after a backward pass that was checked."""
+        self._stepped = True
         if (budget := self._budget) and (peak := self._lap(budget)) > budget:
             self._controller.stepping_peak = peak
             self._warn(

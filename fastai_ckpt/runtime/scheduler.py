@@ -174,9 +174,9 @@ class Scheduler:
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes, self._said = KnownWrites(), set[int]()
         self._last_node = sys.maxsize  # of the last pass
-        # For a model that is compiled whole, by kind of step: the bytes of each input that was
-        # checked, and the compiler's setting for them.
-        self.compiler_shares: dict[Hashable, tuple[list[int], float]] = {}
+        # For a model that is compiled whole, by kind of step: the bytes of each input of the
+        # calls that were checked, and the compiler's setting for them.
+        self.compiler_shares: dict[Hashable, tuple[list[list[int]], float]] = {}
 
     def settle(
         self, key: PlanKey, entry: Entry | None, workload: Workload, recording: Recording

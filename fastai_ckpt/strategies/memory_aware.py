@@ -434,7 +434,9 @@ class BestEffort(MemoryAware):
         plan, least = within_ratio(forecast, 0.5, progress)
         half, lean = forecast.for_ratio(0.5)[1], plan
         if least is not None:
-            plan = relaxed(plan, progress) if least < 1 else Simulation(plan.costs)
+            # Cautious guesses may put even the leanest plan above plain training.
+            gains = least < 1 or plan.peak < _WORTHWHILE * Simulation(plan.costs).peak
+            plan = relaxed(plan, progress) if gains else Simulation(plan.costs)
         if forecast.on_gpu:
             plan = in_time_of_blocks(plan, half, progress)
         if least is None and plan is lean:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from fastcore.foundation import L
 from matplotlib.axes import Axes
 from torch import Tensor
 
@@ -42,16 +43,23 @@ from .optimizers import measure_fastai_optimizer, state_of
 class _Logging(CallbackCore, WrappingCallback):
     """Knows when a fit is running, and adds `peak_mem` to its epoch table."""
 
-    order = 55  # after Recorder has named its columns, before the loggers print them
+    order = 59  # after the other columns have their names, before the loggers print them
 
     def around_fit(self, fit: Callable[[], None]) -> None:
         try:
             self._begin_fit()
             fit()
         finally:
-            if self._has_column():
-                self.learn.recorder.metric_names.remove("peak_mem")
             self._end_fit()
+
+    def around_epochs(self, epochs: Callable[[], None]) -> None:
+        try:
+            epochs()
+        finally:
+            if self._has_column(last=True):  # the names have to match the record again
+                recorder = self.learn.recorder
+                recorder.metric_names.pop(-1 - recorder.add_time)
+                recorder.log = L(x for x in vars(recorder).get("log", ()) if type(x) is not Bytes)
 
     def _in_fit(self) -> bool:
         """The events of a fit also fire in predict, validate, tta and summary, even during one."""
@@ -62,9 +70,11 @@ class _Logging(CallbackCore, WrappingCallback):
         learn = self.learn
         return lambda: state_of(learn.opt)
 
-    def _has_column(self) -> bool:
-        names = getattr(getattr(self.learn, "recorder", None), "metric_names", ())
-        return self._in_fit() and "peak_mem" in names
+    def _has_column(self, last: bool = False) -> bool:
+        if not (self._in_fit() and self.log_memory and hasattr(self.learn, "recorder")):
+            return False
+        names = [name for name in self.learn.recorder.metric_names if name != "time"]
+        return "peak_mem" in (names[-1:] if last else names)
 
     def before_fit(self) -> None:
         if self._in_fit() and self.log_memory and hasattr(self.learn, "recorder"):
@@ -80,9 +90,8 @@ class _Logging(CallbackCore, WrappingCallback):
 
     def after_epoch(self) -> None:
         # As with `time`, the record leaves it out: programs take its last value for their metric.
-        record = vars(self.learn).get("final_record")
-        if record and isinstance(record[-1], Bytes):
-            record.pop()
+        if self._has_column(last=True) and Bytes in map(type, self.learn.final_record[-1:]):
+            self.learn.final_record.pop()
 
 
 # %% ../../../nbs/source/17_integrations/fastai/02_callback.ipynb #d22699d5

@@ -14,8 +14,8 @@ __all__ = [
 
 # %% ../../../nbs/source/17_integrations/fastai/01_learner.ipynb #e935509b
 import functools
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -98,16 +98,20 @@ def _release_graph(learn: Learner) -> None:
 
 
 # %% ../../../nbs/source/17_integrations/fastai/01_learner.ipynb #0db3342d
-def _leave_stale_autocast(learn: Learner) -> None:
+@contextmanager
+def _outside_stale_autocast(learn: Learner) -> Iterator[None]:
     """A plain fit that ran out of memory has left `MixedPrecision`'s autocast open.
 
     That would cache its casts of the weights for good, so this fit would learn nothing.
     """
     # Not by its class: importing that would add methods to `Learner`.
     now, mixed = Autocast.now(), any("amp_mode" in vars(each) for each in learn.cbs)
-    if now.depth and now.caching and mixed:
-        devices = tuple((kind, False, dtype) for kind, _, dtype in now.devices)
-        Autocast(devices, caching=True, depth=0).restore()
+    with ExitStack() as stack:
+        if now.depth and now.caching and mixed:
+            stack.callback(now.restore)  # it may be the caller's, who will leave it
+            devices = tuple((kind, False, dtype) for kind, _, dtype in now.devices)
+            Autocast(devices, caching=True, depth=0).restore()
+        yield
 
 
 # %% ../../../nbs/source/17_integrations/fastai/01_learner.ipynb #e8591f96
@@ -122,14 +126,16 @@ def _with_events(
     if event_type not in ("fit", "batch", "backward", "step") or not (ours := callbacks_of(learn)):
         return run()
     check_torch()
-    if event_type == "fit":
-        _leave_stale_autocast(learn)
-    elif event_type == "batch":
+    if event_type == "batch":
         if ours[-1].run:
             f = functools.partial(ours[-1].around_batch, f, tensor_leaves(learn.xb))
         return ours[-1].around_events(run)
     try:
-        return ours[-1].around_fit(run) if event_type == "fit" else run()
+        if event_type != "fit":
+            return run()
+        f = functools.partial(ours[-1].around_epochs, f)
+        with _outside_stale_autocast(learn):
+            return ours[-1].around_fit(run)
     except BaseException as error:
         if event_type == "fit":
             _release_graph(learn)
@@ -227,6 +233,10 @@ class WrappingCallback(Callback):
     def around_fit(self, fit: Callable[[], None]) -> None:
         """Call `fit`, which fires the events of a fit too."""
         fit()
+
+    def around_epochs(self, epochs: Callable[[], None]) -> None:
+        """Call `epochs`, which is what lies between `before_fit` and `after_fit`."""
+        epochs()
 
     def around_batch(self, do_batch: Callable[[], None], loaded: list[Tensor]) -> None:
         """Call `do_batch`. `loaded` is the batch as it was before any callback saw it."""
