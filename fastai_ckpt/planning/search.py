@@ -165,8 +165,16 @@ def _ladder(moves: Moves, block: list[int], lean: list[Policy]) -> list[list[Pol
     for index in set(block) - inner:  # or a replay would run on through the block before
         simulation.change(index, KEEP)
     saved = [activations[index].nbytes for index in inner if activations[index].saved_at]
-    step = sum(saved) // _RUNGS
+    step, points = sum(saved) // _RUNGS, [(simulation.seconds, simulation.peak)]
+
+    def price(start: tuple[float, int]) -> float:
+        return (simulation.seconds - start[0]) / (start[1] - simulation.peak)
+
     while step and tighten(moves, simulation.peak - step, moves.options.keys() - inner):
+        # If going on from a rung is cheaper for each byte than reaching it, no block stops there.
+        while len(points) > 1 and price(points[-1]) < price(points[-2]):
+            del points[-1], ladder[-1]
+        points.append((simulation.seconds, simulation.peak))
         ladder.append([simulation.policies[index] for index in block])
     return [*ladder, [lean[index] for index in block]]
 
