@@ -13,7 +13,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from fastcore.foundation import L
 from matplotlib.axes import Axes
 from torch import Tensor
 
@@ -59,7 +58,8 @@ class _Logging(CallbackCore, WrappingCallback):
             if self._has_column(last=True):  # the names have to match the record again
                 recorder = self.learn.recorder
                 recorder.metric_names.pop(-1 - recorder.add_time)
-                recorder.log = L(x for x in vars(recorder).get("log", ()) if type(x) is not Bytes)
+                if log := vars(recorder).get("log"):
+                    recorder.log = log.filter(lambda each: type(each) is not Bytes)
 
     def _in_fit(self) -> bool:
         """The events of a fit also fire in predict, validate, tta and summary, even during one."""
