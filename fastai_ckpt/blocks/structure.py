@@ -87,9 +87,10 @@ def _repeats_a_composite(module: nn.Module) -> bool:
     """Whether `module` is a stage. One with a `forward` of its own has nothing but its blocks."""
     children = list(_parts(module).values())
     most = max(Counter(map(type, filter(_is_composite, children))).values(), default=0)
-    if most < 3 or _is_container(module):  # two may be the halves of one block
-        return most > 1 and _is_container(module)
-    return most == len(children) and len(_matrices(children[-1])) > 2  # more than a layer has
+    if _is_container(module):
+        return most > 1
+    # Two may be the halves of one block, and a layer may have two matrices.
+    return 2 < most == len(children) and len(_matrices(children[-1])) > 2
 
 
 # %% ../../nbs/source/08_blocks/00_structure.ipynb #48d8da32

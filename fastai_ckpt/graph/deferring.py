@@ -196,7 +196,8 @@ class _Sources:
                 if value and not value.external and not is_weight(tensor):
                     content.checksum = value.checksum_of(tensor)
                     self._values[value] = weakref.ref(owner)
-        if self._tape.storages.numbered and not in_backward():  # which the loans account for
+        # Only a whole pass is measured, and a backward pass inside it is counted by its loans.
+        if self._tape.storages.numbered and not in_backward():
             self._count_plain()
 
     def _count_plain(self) -> None:

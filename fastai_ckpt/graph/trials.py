@@ -106,13 +106,23 @@ def _kind_of_draw(op: Op, args: Args) -> Hashable:
 
 
 # %% ../../nbs/source/07_graph/12_trials.ipynb #3122a662
+def _draw_again(op: Op, args: Args, kwargs: Kwargs, private: torch.Generator) -> Any:
+    """Run `op` on a `private` fork of its generator, and note how far that moves."""
+    start = private.get_offset() if op.backend.counts_draws else 0
+    result = _run_again(op, args, kwargs, private)
+    if op.backend.counts_draws:
+        _advances[_kind_of_draw(op, args)] = private.get_offset() - start
+    return result
+
+
+# %% ../../nbs/source/07_graph/12_trials.ipynb #a56de144
 def learn_advance(op: Op, args: Args, kwargs: Kwargs) -> None:
     """See how far a new kind of draw moves its generator, before its result takes memory."""
-    if op.random is None or threading.active_count() == 1 or op.operator.foreign:
+    assert op.random is not None
+    if threading.active_count() == 1 or op.operator.foreign:
         return
-    if op.backend.counts_draws and (kind := _kind_of_draw(op, args)) not in _advances:
-        _run_again(op, args, kwargs, private := op.random.fork())
-        _advances[kind] = private.get_offset() - op.random.fork().get_offset()
+    if op.backend.counts_draws and _kind_of_draw(op, args) not in _advances:
+        _draw_again(op, args, kwargs, op.random.fork())
 
 
 # %% ../../nbs/source/07_graph/12_trials.ipynb #a17d6fde
@@ -130,9 +140,7 @@ def drew_alone(op: Op, args: Args, kwargs: Kwargs, result: Any) -> bool:
             return True
     elif _begins_alike(op, args, kwargs, result):
         return True
-    again = _run_again(op, args, kwargs, private)
-    if op.backend.counts_draws:
-        _advances[_kind_of_draw(op, args)] = private.get_offset() - op.random.fork().get_offset()
+    again = _draw_again(op, args, kwargs, private)
     with unobserved():
         undisturbed = torch.equal(private.get_state(), present.get_state())
     return undisturbed or _agrees(op, result, _checksums(op, again))

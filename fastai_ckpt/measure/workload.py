@@ -60,7 +60,8 @@ _BATCHES_IN_A_LEARNER = 2.25  # this one, its bytes before they became floats, a
 # Its weights, the next one's, its gradients, and a buffer for each collective
 _COPIES_OF_A_UNIT = 5
 _CHUNKS_OF_A_SUM = 2**25  # bytes: `nn.DataParallel` joins gradients in buffers of 10 MiB
-_TOKENS, _COLOURS = (torch.int64, torch.int32), 3
+_TOKENS = (torch.int64, torch.int32)
+_COLOURS = 3  # the channels of an image
 _LOSS_COPIES = 4  # of the model's output
 
 

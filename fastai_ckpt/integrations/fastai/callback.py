@@ -70,14 +70,17 @@ class _Logging(CallbackCore, WrappingCallback):
         learn = self.learn
         return lambda: state_of(learn.opt)
 
+    def _wants_column(self) -> bool:
+        return self._in_fit() and self.log_memory and hasattr(self.learn, "recorder")
+
     def _has_column(self, last: bool = False) -> bool:
-        if not (self._in_fit() and self.log_memory and hasattr(self.learn, "recorder")):
+        if not self._wants_column():
             return False
         names = [name for name in self.learn.recorder.metric_names if name != "time"]
         return "peak_mem" in (names[-1:] if last else names)
 
     def before_fit(self) -> None:
-        if self._in_fit() and self.log_memory and hasattr(self.learn, "recorder"):
+        if self._wants_column():
             names = self.learn.recorder.metric_names
             names.insert(len(names) - self.learn.recorder.add_time, "peak_mem")
 
