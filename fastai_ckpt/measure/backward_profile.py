@@ -21,9 +21,8 @@ __all__ = [
 
 # %% ../../nbs/source/10_measure/02_backward_profile.ipynb #36d40000
 import functools
-import heapq
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -79,32 +78,16 @@ def node_order(roots: list[Node], first_node: int) -> list[Node]:
     """The nodes of this forward pass as autograd runs them: the newest of those that are ready."""
 
     def is_ours(node: Node) -> bool:
-        return sequence_nr(node) >= first_node and not is_replication(node)
+        return node is not None and sequence_nr(node) >= first_node and not is_replication(node)
 
-    def sources(node: Node) -> list[Node]:
-        if not is_ours(node):
-            return []
-        return [source for source, _ in node.next_functions if source is not None]
-
-    waiting: Counter[Node] = Counter()
-    nodes = list(dict.fromkeys(roots))
-    seen = set(nodes)
-    for node in nodes:
-        for source in sources(node):
-            waiting[source] += 1
-            if source not in seen:
-                seen.add(source)
+    turns: dict[Node, float] = {root: sequence_nr(root) for root in filter(is_ours, roots)}
+    for node in (nodes := list(turns)):
+        for source in filter(is_ours, [source for source, _ in node.next_functions]):
+            if source not in turns:
                 nodes.append(source)
-    ready = [(-sequence_nr(node), id(node), node) for node in nodes if not waiting[node]]
-    heapq.heapify(ready)
-    order = []
-    while ready:
-        order.append(node := heapq.heappop(ready)[2])
-        for source in sources(node):
-            waiting[source] -= 1
-            if not waiting[source]:
-                heapq.heappush(ready, (-sequence_nr(source), id(source), source))
-    return list(filter(is_ours, order))
+            # A weight's node has the highest number, so it runs as soon as all that feed it have.
+            turns[source] = min(turns.get(source, sequence_nr(source)), sequence_nr(node) - 0.5)
+    return sorted(nodes, key=turns.__getitem__, reverse=True)
 
 
 # %% ../../nbs/source/10_measure/02_backward_profile.ipynb #c42bc952
