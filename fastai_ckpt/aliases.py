@@ -29,6 +29,7 @@ MOVED: dict[str, dict[str, str]] = {
     "history": {"History": "report.history.History"},
     "integrations.fastai.architectures": {"layer_config": "layer_config"},
     "meter": {"Ledger": "backends.instruments.Ledger"},
+    "module": dict.fromkeys(["_nest_keys", "_unnest_report"], "aliases._never_called"),
     "planning.blocks": {"Block": "blocks.structure.Block"},
     "planning.footprint": {"Footprint": "planning.cost_model.StaticMemory"},
     "planning.memory": {"StaticMemory": "planning.cost_model.StaticMemory"},
@@ -41,6 +42,11 @@ MOVED: dict[str, dict[str, str]] = {
     "support": {"refuse_data_parallel": "runtime.step.refuse_data_parallel"},
     "vision": {name: name for name in _VISION.split()},
 }
+
+
+# %% ../nbs/source/19_aliases.ipynb #510e1909
+def _never_called(*_: object) -> None:
+    """Stands for the hooks that a `CheckpointModule` had up to format 3."""
 
 
 # %% ../nbs/source/19_aliases.ipynb #ff2396e2

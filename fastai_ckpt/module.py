@@ -23,7 +23,7 @@ import types
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import Any, Self
 
 import pandas as pd
 import torch
@@ -40,7 +40,6 @@ from fastai_ckpt.compat.modules import (
 from fastai_ckpt.runtime.checkpointer import (
     REPLICATE,
     Checkpointer,
-    RunReplica,
     replicate,
     replicating,
     runner_of_replicas,
@@ -51,7 +50,7 @@ from .backends.instruments import Meter, Residents
 from .backends.registry import HOST, backend_for, backend_of, backends_of
 from .blocks.structure import Structure
 from .compat.autograd import after_backward, next_sequence_nr
-from .compat.patches import Patch
+from .compat.patches import Patch, Transparent
 from .compat.private import check_torch
 from .compat.tensors import held_tensors
 from .errors import positive_int
@@ -164,21 +163,6 @@ def _note_use() -> None:
         on_first_use.pop()()
 
 
-# %% ../nbs/source/14_module.ipynb #98b71371
-def _nest_keys(wrapper: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    own = {key: state.pop(key) for key in list(state) if key.startswith(prefix)}
-    state.update({f"{prefix}module.{key.removeprefix(prefix)}": item for key, item in own.items()})
-    vars(wrapper)["_loading_at"] = prefix
-
-
-# %% ../nbs/source/14_module.ipynb #79633480
-def _unnest_report(wrapper: nn.Module, report: tuple[list[str], list[str]]) -> None:
-    prefix = vars(wrapper).pop("_loading_at")
-    nested = f"{prefix}module."
-    for keys in report:
-        keys[:] = [prefix + k.removeprefix(nested) if k.startswith(nested) else k for k in keys]
-
-
 # %% ../nbs/source/14_module.ipynb #fae69069
 class _WithWrappedSignature:
     """A `forward` that shows the wrapped module's arguments, for frameworks that read them."""
@@ -217,14 +201,6 @@ def _is_count(given: object) -> bool:
     return isinstance(given, numbers.Real) and not 0 < float(given) < 1 and float(given) < 10**6
 
 
-# %% ../nbs/source/14_module.ipynb #9899e0f9
-def _run_wrapped(
-    run: RunReplica | None, replica: Any, _: object, /, *args: Any, **kwargs: Any
-) -> Any:
-    inner = replica.module
-    return inner(*args, **kwargs) if run is None else run(inner, inner, *args, **kwargs)
-
-
 # %% ../nbs/source/14_module.ipynb #92f1f10d
 def _finish(wrapper: "CheckpointModule") -> None:
     # A diffusers pipeline notes each model's `__module__`, and loads its class from there.
@@ -232,51 +208,13 @@ def _finish(wrapper: "CheckpointModule") -> None:
     _note_use()
 
 
-# %% ../nbs/source/14_module.ipynb #6146f3a1
-class _Transparent(nn.Module):
-    """A wrapper that has the attributes and the items of its `module`."""
-
-    module: nn.Module
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if name == "module" or name.startswith("_"):
-                raise
-            return getattr(self.module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        """Replace what `__getattr__` would find, such as the head of a wrapped classifier."""
-        own = name in ("module", "training") or name.startswith("_") or hasattr(type(self), name)
-        if not own and hasattr(self.module, name):
-            setattr(self.module, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __setitem__(self, index: Any, item: nn.Module) -> None:
-        self.module[index] = item  # type: ignore[operator]
-
-    def __getitem__(self, index: Any) -> Any:
-        return self.module[index]  # type: ignore[index]
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self.module)  # type: ignore[call-overload,no-any-return]
-
-    def __len__(self) -> int:
-        return len(self.module)  # type: ignore[arg-type]
-
-    def __bool__(self) -> bool:
-        return True
-
-
 # %% ../nbs/source/14_module.ipynb #35e6f20c
-class CheckpointModule(_Transparent):
+class CheckpointModule(Transparent):
     """Wraps any module so that it drops its activations and rebuilds them in the backward pass.
 
     It takes the strategy, budget or ratio of the callback. Or `num_segments=n`, which may come
     first, cuts it into `n` segments and keeps the input of each. By default a small module is one
-    segment, and a deep one is cut at its blocks. It has the `state_dict` keys, signature, items and
+    segment, and a deep one is cut at its blocks. It has the names, children, signature, items and
     attributes of `.module`. Given your `optimizer`, it counts that one's state, lets it wait on the
     host if the limit needs that, and has the callback's default.
     """
@@ -295,19 +233,16 @@ class CheckpointModule(_Transparent):
         log_memory: bool = True,
         summary: bool = True,
     ) -> None:
-        super().__init__()
         if not isinstance(module, nn.Module):
             raise TypeError(f"module must be a torch.nn.Module, not {module!r}")
+        super().__init__(module)
         counts = num_segments is None and _is_count(strategy)
         count, chosen = (strategy, None) if counts else (num_segments, strategy)
         chosen = strategy_from(chosen, budget, ratio, exact, offload)
         chosen = _strategy_for(module, chosen, count, optimizer)
-        self.module, self.training = module, module.training
         self._checkpointer = Checkpointer(chosen, summary, optimizer)
         self._checkpointer.bind(module)
         self._log = StepLog(log_memory)
-        self.register_load_state_dict_pre_hook(_nest_keys)
-        self.register_load_state_dict_post_hook(_unnest_report)
         _finish(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -329,7 +264,14 @@ class CheckpointModule(_Transparent):
         module = vars(self).get("_modules", {}).get("module")
         return type(module if hasattr(type(module), "save_pretrained") else self)
 
-    __class__ = property(_apparent_class, vars(object)["__class__"].__set__)
+    def _become(self, kind: type) -> None:
+        """FSDP gives a module a subclass of its apparent class. This has to stay a wrapper."""
+        if not issubclass(kind, Transparent):
+            bases = [type(self) if base is self.__class__ else base for base in kind.__bases__]
+            kind = type(kind.__name__, tuple(bases), dict(vars(kind)))
+        vars(object)["__class__"].__set__(self, kind)
+
+    __class__ = property(_apparent_class, _become)
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
         return object.__new__, (type(self),), self.__getstate__()
@@ -338,15 +280,15 @@ class CheckpointModule(_Transparent):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         return self._log.run(self._checkpointer, self.module, *args, **kwargs)
 
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.module!r}, {self._checkpointer.strategy!r})"
 
-    def extra_repr(self) -> str:
-        return repr(self._checkpointer.strategy)
-
-    def _replicate_for_data_parallel(self) -> nn.Module:
+    def _replicate_for_data_parallel(self) -> Self:
+        replica = super()._replicate_for_data_parallel()
+        inner = replica.module
         run = None if this_thread.governors else runner_of_replicas(self._checkpointer, self.module)
-        return replicate(self, functools.partial(_run_wrapped, run))
+        vars(replica)["forward"] = functools.partial(run, inner, inner) if run else inner
+        return replica
 
 
 # %% ../nbs/source/14_module.ipynb #7e1c878b

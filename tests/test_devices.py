@@ -248,6 +248,15 @@ def test_each_replica_saves(way, without_nccl):
 
 
 @two_gpus
+def test_the_replica_of_a_wrapped_layer_gets_its_own_weights(without_nccl):
+    def run(wrap):
+        layers = nn.Sequential(*map(wrap, deep(2, dropout=0)))
+        return train(nn.DataParallel(layers, [0, 1]), step)
+
+    assert_identical(run(CheckpointModule), run(lambda layer: layer))
+
+
+@two_gpus
 def test_a_parallel_learner_shows_each_device(without_nccl):
     def no_dropout():
         model = convnet()

@@ -105,6 +105,18 @@ def by_itself():
     assert_identical(ours, trained(shard(llama())))
 
 
+def with_wrappers_on_either_side_of_the_shards():
+    def wrap_layers(model):
+        for at, layer in enumerate(model.model.layers):
+            model.model.layers[at] = CheckpointModule(layer)
+        return model
+
+    plain = trained(shard(llama()))
+    for wrap in (wrap_layers, lambda model: CheckpointModule(model, "low")):
+        with replaying():
+            assert_identical(trained(shard(wrap(llama())))[1:], plain[1:])
+
+
 def with_a_budget_for_each_rank():
     model, (batch,) = shard(llama()), batches([256])
     plain = peak_bytes(lambda: model(**batch).loss.backward())
@@ -222,6 +234,7 @@ def when_one_rank_refuses():
 def rank_main():
     warnings.simplefilter("ignore")
     by_itself()
+    with_wrappers_on_either_side_of_the_shards()
     with_a_budget_for_each_rank()
     with_shards_inside_shards()
     in_the_first_step_of_a_root_that_frees_its_weights()

@@ -18,7 +18,13 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from ..compat.modules import children_of, compiled_call, parameters_of, sharded_units
+from fastai_ckpt.compat.modules import (
+    children_of,
+    compiled_call,
+    modules_by_path,
+    parameters_of,
+    sharded_units,
+)
 
 # %% ../../nbs/source/08_blocks/00_structure.ipynb #02837ddb
 _Test = Callable[[nn.Module], bool]
@@ -245,7 +251,7 @@ class Structure:
     """The blocks and stages of a model."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.modules = dict(model.named_modules(remove_duplicate=False))
+        self.modules = modules_by_path(model)
         self.units, self.flat = find_units(model)
         self.compiled = list(filter(compiled_call, model.modules()))
         self.sharded = sharded_units(list(model.modules()))
@@ -263,7 +269,7 @@ class Structure:
     def of_replica(self, replica: nn.Module) -> "Structure":
         """The same blocks in a copy that `nn.DataParallel` has made."""
         twin = copy.copy(self)
-        twin.modules, twin.copied = dict(replica.named_modules(remove_duplicate=False)), True
+        twin.modules, twin.copied = modules_by_path(replica), True
         twin.by_module = {id(twin.modules[us[0].name]): us for us in self.by_module.values()}
         return twin
 

@@ -20,6 +20,7 @@ __all__ = [
     "in_data_parallel",
     "is_replica",
     "is_tracing",
+    "modules_by_path",
     "older_sharding",
     "parameters_of",
     "sharded_units",
@@ -196,7 +197,16 @@ _UNUSED_TAG, _AT_ONCE = 2**30, datetime.timedelta(milliseconds=1)
 # %% ../../nbs/source/03_compat/07_modules.ipynb #94578840
 def children_of(module: nn.Module) -> dict[str, nn.Module]:
     """The children of `module` by name, including one that is registered twice."""
-    return {name: child for name, child in module._modules.items() if child is not None}
+    return {name: child for name, child in vars(module)["_modules"].items() if child is not None}
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #a6a2ad67
+def modules_by_path(model: nn.Module, path: str = "") -> dict[str, nn.Module]:
+    """As `named_modules`, with duplicates, and with a path of its own for what we have wrapped."""
+    found = {path: model}
+    for name, child in children_of(model).items():
+        found |= modules_by_path(child, f"{path}.{name}" if path else name)
+    return found
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #d5eacd58
@@ -204,7 +214,7 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
     """The same modules as `model.modules()`, several times faster, for use on every step."""
     modules, seen = [model], {id(model)}
     for module in modules:
-        for child in module._modules.values():
+        for child in vars(module)["_modules"].values():
             if child is not None and id(child) not in seen:
                 seen.add(id(child))
                 modules.append(child)
@@ -222,7 +232,7 @@ def parameters_of(modules: list[nn.Module]) -> list[Tensor]:
 # %% ../../nbs/source/03_compat/07_modules.ipynb #c919e456
 def buffer_tables(modules: list[nn.Module]) -> list[dict[str, Tensor | None]]:
     """The dictionaries in which `modules` keep their buffers."""
-    return [module._buffers for module in modules if module._buffers]
+    return [table for module in modules if (table := vars(module)["_buffers"])]
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #2db8adf6

@@ -1,0 +1,106 @@
+"""Code that goes through a model by name, child or class finds the same under a wrapper."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import nn
+from torch.func import functional_call
+from transformers.trainer_pt_utils import get_parameter_names
+
+from fastai_ckpt import CheckpointModule
+from tests.helpers import assert_identical, mlp, seed
+
+
+class Net(nn.Module):
+    """Has a weight and a buffer of its own, and a child with a private name."""
+
+    def __init__(self):
+        super().__init__()
+        self.token = nn.Parameter(torch.randn(16))
+        self.register_buffer("scale", torch.rand(16), persistent=False)
+        self._stem, self.norm, self.body = nn.Linear(16, 16), nn.BatchNorm1d(16), mlp(2)
+
+    def forward(self, x):
+        return self.body(self.norm(self._stem(x * self.scale + self.token)))
+
+
+def wrap_parts(net):
+    net.body, net._stem = CheckpointModule(net.body), CheckpointModule(net._stem)
+    return net
+
+
+WRAPPINGS = {
+    "whole": CheckpointModule,
+    "twice": lambda net: CheckpointModule(CheckpointModule(net)),
+    "parts": wrap_parts,
+    "copied": lambda net: copy.deepcopy(CheckpointModule(wrap_parts(net))),
+    "pickled": lambda net: pickle.loads(pickle.dumps(CheckpointModule(wrap_parts(net)))),
+}
+
+
+def names(pairs):
+    return [name for name, _ in pairs]
+
+
+def initialise(module):
+    if isinstance(module, nn.Linear | Net):
+        nn.init.normal_(next(module.parameters()))
+
+
+def by_class(net):
+    found = [(name, each) for name, each in net.named_modules() if type(each) in (Net, nn.Linear)]
+    return names(found)
+
+
+def replace_and_delete(net):
+    net.norm, net.extra = nn.LayerNorm(16), nn.Linear(2, 2)
+    net.register_buffer("added", torch.ones(2))
+    del net.token
+    return list(net.state_dict()), names(net.named_parameters())
+
+
+def load_a_part(net):
+    weights = {key: item + 1 for key, item in net.state_dict().items() if key != "_stem.bias"}
+    report = net.load_state_dict(weights | {"scale": net.scale}, strict=False)
+    return report, net.token.tolist()
+
+
+def call_with_other_weights(net):
+    weights = {name: weight.detach() * 2 for name, weight in net.named_parameters()}
+    return functional_call(net, weights, torch.randn(4, 16)).tolist()
+
+
+USES = {
+    "parameters": lambda net: names(net.named_parameters()),
+    "buffers": lambda net: names(net.named_buffers()),
+    "children": lambda net: names(net.named_children()),
+    "by class": by_class,
+    "by path": lambda net: [net.get_parameter(n).tolist() for n in names(net.named_parameters())],
+    "the Trainer's weight decay": lambda net: get_parameter_names(net, [nn.BatchNorm1d], ["bias"]),
+    "apply": lambda net: [weight.tolist() for weight in net.apply(initialise).parameters()],
+    "cast": lambda net: {each.dtype for each in net.double().parameters()} | {net.scale.dtype},
+    "eval": lambda net: {each.training for each in net.eval().modules()},
+    "convert": lambda net: type(nn.SyncBatchNorm.convert_sync_batchnorm(net).norm),
+    "edit": replace_and_delete,
+    "load": load_a_part,
+    "functional_call": call_with_other_weights,
+    "export": lambda net: list(torch.export.export(net, (torch.ones(2, 16),)).state_dict),
+}
+
+
+@pytest.mark.parametrize("wrapping", WRAPPINGS)
+@pytest.mark.parametrize("use", USES)
+def test_a_wrapped_model_is_used_as_a_plain_one(use, wrapping):
+    seed()
+    expected = USES[use](Net())
+    seed()
+    assert USES[use](WRAPPINGS[wrapping](Net())) == expected
+
+
+def test_a_wrapper_follows_a_sequence_that_renumbers_its_layers():
+    wrapped = CheckpointModule(layers := nn.Sequential(*(nn.Linear(2, 2) for _ in range(3))))
+    wrapped.pop(0)
+    assert names(wrapped.named_parameters()) == names(layers.named_parameters())
+    assert_identical(list(wrapped.parameters()), list(layers.parameters()))
