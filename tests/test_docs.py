@@ -1,5 +1,6 @@
 """The manual has no dead link, and names all of the API."""
 
+import json
 import re
 from pathlib import Path
 
@@ -39,3 +40,11 @@ def test_the_reference_names_every_export():
     assert [
         name for name in fastai_ckpt.__all__ if not re.search(f"(### |`){name}\\b", reference)
     ] == []
+
+
+@pytest.mark.parametrize("guide", sorted(ROOT.glob("nbs/guide/*.ipynb")), ids=lambda p: p.stem)
+def test_a_page_has_the_prose_of_the_notebook_that_it_is_made_from(guide):
+    page = ROOT / "docs" / f"{guide.stem.split('_', 1)[1].replace('_', '-')}.md"
+    cells = json.loads(guide.read_text("utf-8"))["cells"]
+    prose = ["".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown"]
+    assert [text for text in prose if f"{text}\n" not in page.read_text("utf-8")] == []

@@ -274,6 +274,28 @@ def test_manual_optimization_is_identical_in_less_memory(strategy, toggles):
     assert_nothing_left_on()
 
 
+def test_the_summary_says_when_its_figures_are_for_one_pass_of_several(capsys):
+    callbacks = [for_lightning.GradientCheckpointCallback("low")]
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, barebones=True, callbacks=callbacks
+    )
+    trainer.fit(Gan(toggles=False), torch.utils.data.DataLoader(torch.randn(400, 16), 200))
+    assert "for one of its forward passes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("skipped", [0, 2])
+def test_a_batch_that_lightning_skips_is_no_detour(skipped):
+    class Skips(Classifier):
+        def training_step(self, batch, batch_idx):
+            loss = super().training_step(batch, batch_idx)
+            return None if batch_idx == skipped else loss
+
+    callback = for_lightning.GradientCheckpointCallback(ratio=0.6)
+    with warnings.catch_warnings(action="error", category=CheckpointWarning), replaying():
+        weights, _ = fit("ours", callback, module=Skips)
+    assert_identical(weights, fit("plain", module=Skips)[0])
+
+
 def test_a_waiting_pass_is_charged_only_the_gradients_that_it_shares():
     class Chain(lightning.LightningModule):
         def __init__(self):

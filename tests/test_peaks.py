@@ -266,3 +266,43 @@ def test_losses_that_are_only_logged_do_not_count_as_plain_training_s():
     plain = peak_bytes(lambda: model(x).backward())
     (wrapped := CheckpointModule(model, "low"))(x).backward()
     assert wrapped.plan.plain_peak_bytes - wrapped.plan.footprint.resident < 1.15 * plain
+
+
+def test_a_loop_that_frees_its_gradients_needs_no_room_for_old_ones():
+    def peak(budget, accumulates):
+        def run():
+            for _ in range(4):
+                model(x).sum().backward()
+                if not accumulates:
+                    optimizer.zero_grad()
+
+        # Its head has the largest activations, and is done with before the gradients pile up.
+        head = Lambda(lambda _, x: x.repeat(1, 8).sin().mean())
+        optimizer = torch.optim.SGD((layers := nn.Sequential(*mlp(8, 256), head)).parameters())
+        model = CheckpointModule(layers, budget, optimizer=optimizer)
+        return peak_bytes(run) + weights + x.nbytes
+
+    x, weights = torch.randn(500, 256), nbytes(mlp(8, 256).parameters())
+    with pytest.raises(BudgetError) as refusal:
+        peak("5MB", accumulates=False)
+    enough, less = refusal.value.min_budget, refusal.value.min_budget - weights // 2
+    assert peak(enough, accumulates=True) <= enough and peak(less, accumulates=False) <= less
+    with pytest.raises(BudgetError, match="doesn't fit"):
+        peak(less, accumulates=True)
+
+
+def test_a_pass_is_not_refused_for_a_loss_that_the_one_before_may_not_have():
+    def step(first, second):
+        loss_of(second(*first(x))).backward()
+
+    def networks():
+        seed()
+        many = Lambda(lambda m, x: [(x := layer(x)) for layer in m.layers], layers=mlp(6, W))
+        return many, Lambda(lambda m, *given: m.layers(sum(given)), layers=mlp(12, W))
+
+    x = torch.randn(2000, W)
+    with pytest.raises(BudgetError) as refusal:
+        CheckpointModule(networks()[0], "1MB")(x)
+    budget = refusal.value.min_budget  # which has room for a loss on all six outputs
+    wrapped = [CheckpointModule(each, budget) for each in networks()]
+    assert max(peak_bytes(lambda: step(*wrapped)) for _ in range(3)) < budget

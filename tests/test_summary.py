@@ -144,3 +144,9 @@ def test_progress_never_runs_backwards(monkeypatch, capsys):
     lines = [line for line in capsys.readouterr().err.splitlines() if "planning" in line]
     figures = [list(map(int, re.findall(r"\d+", line))) for line in lines]
     assert len(figures) > 2 and figures == sorted(figures)
+
+
+def test_a_model_that_follows_a_small_one_is_told_too(capsys):
+    model = nn.Sequential(nn.Linear(16, 16), CheckpointModule(mlp(8), "low"))
+    train(model, torch.optim.Adam(model.parameters()))
+    assert len(summaries(capsys)) == 1

@@ -5,6 +5,7 @@ import pickle
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch import nn
 from torch.func import functional_call
 from transformers.trainer_pt_utils import get_parameter_names
@@ -97,6 +98,12 @@ def test_a_wrapped_model_is_used_as_a_plain_one(use, wrapping):
     expected = USES[use](Net())
     seed()
     assert USES[use](WRAPPINGS[wrapping](Net())) == expected
+
+
+def test_the_adapters_of_a_wrapped_model_are_saved():
+    model = get_peft_model(Net(), LoraConfig(target_modules=["_stem"]))
+    expected = list(get_peft_model_state_dict(model))
+    assert expected and list(get_peft_model_state_dict(CheckpointModule(model))) == expected
 
 
 def test_a_wrapper_follows_a_sequence_that_renumbers_its_layers():

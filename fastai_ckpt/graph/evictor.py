@@ -407,6 +407,10 @@ def insist(
     may_fit = at_most and limit.budget is not None and excess <= need
     if (limit.aim or may_fit) and not (others or reservation.reserved_bytes):
         return
+    # A waiting pass may have no loss of its own, as when its outputs go into this one.
+    guessed = sum(other.scaled(other.limit.step.guessed) for other in others if other.limit)
+    if excess <= guessed:
+        return
     cause, fix = _cause(reservation, others)
     problem = f"This step can't keep {limit.name}, even with all dropped that can be: {cause}."
     if limit.budget is not None:

@@ -55,6 +55,7 @@ class Measured(NamedTuple):
     inputs: int = 0
     inference: int = 0  # the peak of its forward pass, with nothing kept
     waiting: int = 0  # what its caller holds until its backward pass
+    guessed: int = 0  # the part of that which is for a loss that we don't see
     gradients: int = 0  # of all the weights that train
     summed: int = 0  # a second set for those that it reaches, in which several passes add up theirs
     resident: int = 0  # all that was allowed for outside the passes

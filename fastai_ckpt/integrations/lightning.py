@@ -22,7 +22,7 @@ from ..optimizers.offload import offloads_of
 from ..planning.cost_model import OptimizerMemory
 from ..runtime.checkpointer import expect_state
 from ..runtime.scheduler import decline
-from ..runtime.step import UnsupportedError
+from ..runtime.step import UnsupportedError, this_thread
 from .loop import LoopCallback
 
 # %% ../../nbs/source/17_integrations/03_lightning.ipynb #382ee933
@@ -40,10 +40,19 @@ _UNSEEN = (
 def _networks_in(module: nn.Module) -> Iterator[nn.Module]:
     """The modules with layers and weights, at any depth: `vae.encode(x)` calls an inner one."""
     children = children_of(module).values()
-    if children and not compiled_call(module) and next(module.parameters(), None) is not None:
+    has_layers = children or isinstance(module, nn.RNNBase)
+    if has_layers and not compiled_call(module) and next(module.parameters(), None) is not None:
         yield module
         for child in children:
             yield from _networks_in(child)
+
+
+# %% ../../nbs/source/17_integrations/03_lightning.ipynb #e02334c0
+def _may_skip(step: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """`None` from a `training_step` skips the batch, which then says nothing of the others."""
+    if (loss := step(*args, **kwargs)) is None and this_thread.running:
+        this_thread.running.cancel(undo=False)
+    return loss
 
 
 # %% ../../nbs/source/17_integrations/03_lightning.ipynb #d128da6c
@@ -104,7 +113,7 @@ class GradientCheckpointCallback(LoopCallback, Callback):
         batch = () if isinstance(batch, Iterator) else batch
 
         def checkpointed(step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            return self._forward(module, functools.partial(step, *args, **kwargs), batch)
+            return self._forward(module, functools.partial(_may_skip, step, args, kwargs), batch)
 
         place = trainer.current_epoch, trainer.fit_loop.epoch_loop.batch_progress.current.completed
         holders = vars(trainer)["callbacks"]

@@ -61,6 +61,7 @@ _BATCHES_IN_A_LEARNER = 2.25  # this one, its bytes before they became floats, a
 _COPIES_OF_A_UNIT = 5
 _CHUNKS_OF_A_SUM = 2**25  # bytes: `nn.DataParallel` joins gradients in buffers of 10 MiB
 _TOKENS = (torch.int64, torch.int32)
+_LARGE_GRADIENTS = 0.03  # of a budget
 _COLOURS = 3  # the channels of an image
 _LOSS_COPIES = 4  # of the model's output
 
@@ -246,6 +247,16 @@ class Workload:
             weights = [p for p in self.parameters if p.requires_grad and p.is_leaf]
             missing = [p for p in weights if p.grad is None]
         return self.bytes_here(missing) if missing else 0
+
+    def count_only_present_gradients(self, budget: int) -> None:
+        """In a loop that we don't see, a pass that finds no gradients needs no room for old ones.
+
+        A later pass that finds some gets a second plan, so it is done only if they are large.
+        """
+        with no_torch_function():
+            fresh = not _adds_to_gradients(self.parameters)
+        if fresh and self.missing_gradients() > _LARGE_GRADIENTS * budget:
+            self.loop = replace(self.loop, frees_gradients=True)
 
     def state_bytes(self) -> int:
         """The bytes of the optimizer's state so far."""

@@ -255,6 +255,7 @@ def describe_step(limit: Limit, forecast: Forecast, plan: Simulation, inputs: in
         inputs=inputs,
         inference=int(Profile(costs).bytes[: costs.forward_end + 1].max()),
         waiting=costs.survivor_bytes + (0 if limit.ratio else costs.loss_bytes + static.batch),
+        guessed=0 if limit.ratio else costs.loss_bytes,
         gradients=static.gradients,
         summed=min(costs.gradient_bytes() or static.gradients, static.gradients),
         resident=static.resident + costs.survivor_bytes,

@@ -254,8 +254,10 @@ class Checkpointer:
         """A pass of `model` on `inputs`, ready to `run`. It may raise `UnsupportedError`."""
         check_supported(modules := all_modules(model))
         structure = self.bind(model, modules)
-        loop = loop or next(iter(self._loops.values()), None)
+        unseen, loop = loop is None, loop or next(iter(self._loops.values()), None)
         workload = Workload(modules, held_tensors(inputs), loop)
+        if unseen and (budget := self.strategy.budget_on(workload.backend)):
+            workload.count_only_present_gradients(budget)
         workload.summary = self.summary and self.strategy.drops
         workload.whole |= self.inspector is not None
         ranks.sharded |= bool(workload.sharded)

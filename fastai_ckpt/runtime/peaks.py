@@ -52,7 +52,8 @@ def _refuse(budget: int, peak: int, enough: float) -> BudgetError:
     return BudgetError(
         f"This step took {format_size(peak, round_up=True)} of a budget of {format_size(budget)}, "
         "and dropping more can't keep it from running out of memory. A custom backward pass, a "
-        "hook, the loss or the optimizer takes more than a plan can foresee. Raise the budget to "
+        "hook, the loss or the optimizer takes more than a plan can foresee. So does a model's own "
+        "gradient checkpointing: turn that off, if it is on. Or raise the budget to "
         f"{format_size(least, round_up=True)}, or lower the batch size.",
         least,
     )

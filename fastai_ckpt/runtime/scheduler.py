@@ -16,7 +16,7 @@ from ..backends.base import Backend
 from ..compat.autograd import next_sequence_nr
 from ..errors import BudgetError, CheckpointWarning
 from ..graph.checksums import mismatches
-from ..graph.evictor import Reservation
+from ..graph.evictor import Reservation, waiting_for
 from ..graph.path import Shortcuts
 from ..graph.recording import Recording, drop_all, follow
 from ..graph.schedule import Schedule
@@ -153,10 +153,11 @@ def _knows_state(workload: Workload, entry: Entry) -> bool:
 
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #fefbc64c
-def _summarize(said: set[int], plan: Plan) -> None:
+def _summarize(said: set[int], plan: Plan, alone: bool) -> None:
     if plan.summary and plan.footprint.trained not in said and is_first_rank():
         said.add(plan.footprint.trained)
         line = f"fastai_ckpt: {plan.summary.removeprefix('By the plan, ')}"
+        line += " These figures are for one of its forward passes: see `history`." * (not alone)
         print(f"\n{line}", file=sys.stderr)  # a progress bar may be on the last one
 
 
@@ -202,25 +203,28 @@ class Scheduler:
             entry.counted = False
         # Only on this thread do nodes tell that little but a loss lay between two passes.
         gap, self._last_node = recording.nodes.start - self._last_node, recording.nodes.stop
-        if 0 <= gap < len(recording.nodes) / 2 and not any(t.grad_fn for t in workload.inputs):
+        chained = any(each.grad_fn for each in workload.inputs) and waiting_for(self)
+        if 0 <= gap < len(recording.nodes) / 2 and not chained:
             workload.whole = True
         if entry.plan and not entry.counted and _knows_state(workload, entry):
             entry.counted, held = True, workload.state_bytes()
             state = entry.plan.footprint.optimizer if workload.knows_optimizer else held
-            report = partial(self._report, entry, workload.backend, state, held, workload.summary)
+            report = partial(self._report, entry, reservation, state, held, workload.summary)
             _if_whole(report, workload, recording)
         self.plan = entry.plan or self.plan
         upsets = recording.backward.failures + len(mismatches)
         recording.backward.on_success.append(partial(outcome.note_success, reservation, upsets))
         return entry.schedule if on_path else Schedule()
 
-    def _report(self, entry: Entry, backend: Backend, state: int, held: int, aloud: bool) -> None:
+    def _report(
+        self, entry: Entry, reservation: Reservation, state: int, held: int, aloud: bool
+    ) -> None:
         """A step has ended with `held` bytes of the optimizer's `state`. Correct its guesses."""
         if entry.plan is not None and (prediction := entry.schedule.prediction):
-            seen = backend.peak_so_far() if prediction.guessed else 0
+            seen = reservation.backend.peak_so_far() if prediction.guessed else 0
             self.plan = entry.plan = entry.plan.corrected(state, seen and seen + state - held)
             if aloud:
-                _summarize(self._said, self.plan)
+                _summarize(self._said, self.plan, reservation.alone)
 
     def _follow(self, key: PlanKey, entry: Entry, recording: Recording, outcome: Outcome) -> None:
         """The pass stays with the plan that it started with, or with the evictor."""

@@ -175,7 +175,9 @@ def _fit_budget(
                 workload.backend.make_room(forecast.peak(plan))
             limit = replace(strategy.limit(forecast, budget), nbytes=forecast.allowance(room))
             return _Fitted(forecast, plan, limit)
-    raise refuse_budget(replace(forecast, static=likely), budget, progress)
+    # What we suggest has to last, and a loop that we don't see may go on to accumulate gradients.
+    frees = forecast.frees_gradients and workload.loop.includes_loss
+    raise refuse_budget(replace(forecast, static=likely, frees_gradients=frees), budget, progress)
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #55b0e236
