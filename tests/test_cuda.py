@@ -793,3 +793,22 @@ def test_beside_another_thread_no_dropout_is_held_twice():
     with ThreadPoolExecutor(1) as other:
         other.submit(int).result()
         assert peak(CheckpointModule(model, Uniform(1))) < 1.1 * peak(model)
+
+
+@pytest.mark.filterwarnings("ignore::fastai_ckpt.CheckpointWarning")
+@pytest.mark.parametrize("measuring", ["a kernel in chunks", "beside the output"])
+def test_a_card_that_plain_training_just_fits_is_enough(measuring):
+    def steps(model):
+        for _ in range(3):
+            model(x).mean().backward()
+
+    if measuring == "beside the output":
+        model = nn.Sequential(nn.Linear(256, 8192))
+        x, copies = torch.randn(4096, 256).cuda(), 2.25
+    else:
+        model = nn.Sequential(nn.Conv2d(3, 32, 1), nn.BatchNorm2d(32), nn.AdaptiveAvgPool2d(1))
+        x, copies = torch.randn(16, 3, 256, 256).cuda(), 3.25
+    steps(model.cuda())  # the libraries get their workspaces
+    with only_free(int(copies * 2**27)):  # of its largest tensor
+        steps(model)
+        steps(CheckpointModule(model, "low"))

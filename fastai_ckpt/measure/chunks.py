@@ -8,7 +8,7 @@ __all__ = ["ConvolutionTrial", "KernelTrial"]
 # %% ../../nbs/source/10_measure/01_chunks.ipynb #6dc080f5
 import functools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -31,10 +31,11 @@ from ..graph.values import Blank, resolve
 from ..operators.facts import Args
 from ..planning.cost_model import Chunked
 from ..planning.progress import Progress
-from .kernels import Bench, Cost, on_bench
+from .kernels import Bench, Cost, if_room, on_bench
 
 # %% ../../nbs/source/10_measure/01_chunks.ipynb #6ceced98
 _CHUNKS = 8
+_T = TypeVar("_T")
 
 
 # %% ../../nbs/source/10_measure/01_chunks.ipynb #40c45da2
@@ -57,18 +58,22 @@ def _try(gradients: Callable[[int], Sequence[Tensor | None]], chunks: int, bench
 
 
 # %% ../../nbs/source/10_measure/01_chunks.ipynb #8056c54a
-def _random_args(sketch: Sequence[Any], bench: Bench) -> Args:
-    generator = torch.Generator(bench.backend.device).manual_seed(0)
-    args = resolve(sketch, {})
-    for tensor in filter(Tensor.numel, tensors_in(args)):
-        tensor.uniform_(-1, 1, generator=generator)
-    return tuple(args)
+def _on_random_args(sketch: Sequence[Any], trial: Callable[[Args, Bench], _T]) -> _T | None:
+    """The result of `trial`. It takes more room than training, so it may have to go without."""
+
+    def run(bench: Bench) -> _T:
+        generator, args = torch.Generator(backend.device).manual_seed(0), resolve(sketch, {})
+        for tensor in filter(Tensor.numel, tensors_in(args)):
+            tensor.uniform_(-1, 1, generator=generator)
+        return trial(tuple(args), bench)
+
+    backend = backend_for(sketch[0].device)
+    return if_room(backend, lambda: on_bench(backend, run, Progress()))
 
 
 # %% ../../nbs/source/10_measure/01_chunks.ipynb #f552417b
-def _trials(sketch: Sequence[Any], bench: Bench) -> tuple[Hashable, list[list[_Trial]]]:
+def _trials(args: Args, bench: Bench) -> tuple[Hashable, list[list[_Trial]]]:
     """For the weights and then for the batch: a trial in one chunk, and perhaps one in several."""
-    args = _random_args(sketch, bench)
     transposed, groups, (for_batch, for_weight, for_bias) = args[7], args[9], args[10]
     steady = bench.backend.repeats_convolution(transposed)
     by_channels = [1] + [_CHUNKS] * (steady and for_weight and groups == 1 and not transposed)
@@ -85,6 +90,12 @@ def _best(trials: list[_Trial], exact: bool) -> _Trial:
     return min(allowed, key=lambda trial: trial.cost.peak, default=_Trial(1, Cost(0, 0), []))
 
 
+# %% ../../nbs/source/10_measure/01_chunks.ipynb #167d1731
+def _has_view(sketch: Sequence[Any]) -> bool:
+    """Whether an operand is a view of something larger, which a stand-in can't stand for."""
+    return any(0 in b.layout[3] or b.layout[1] for b in sketch if isinstance(b, Blank))
+
+
 # %% ../../nbs/source/10_measure/01_chunks.ipynb #187037db
 class ConvolutionTrial:
     """Tries one convolution in chunks when it is first asked to. `sketch` holds no tensor."""
@@ -93,27 +104,26 @@ class ConvolutionTrial:
         self._sketch = sketch
 
     @functools.cached_property
-    def _tried(self) -> tuple[Hashable, list[list[_Trial]]]:
-        backend = backend_for(self._sketch[0].device)
-        return on_bench(backend, functools.partial(_trials, self._sketch), Progress())
+    def _tried(self) -> tuple[Hashable, list[list[_Trial]]] | None:
+        return _on_random_args(self._sketch, _trials)
 
     @functools.cached_property
-    def _tried_on_both(self) -> _Trial:
+    def _tried_on_both(self) -> _Trial | None:
         """Cutting both operands of the weight's gradient copies each of them several times."""
 
-        def trial(bench: Bench) -> _Trial:
-            args = _random_args(self._sketch, bench)
+        def trial(args: Args, bench: Bench) -> _Trial:
             gradients = functools.partial(weight_gradients, args, both=True)
             return _try(gradients, _CHUNKS, bench)._replace(both=True)
 
-        return on_bench(backend_for(self._sketch[0].device), trial, Progress())
+        return _on_random_args(self._sketch, trial)
 
     def __call__(self, exact: bool, both: bool = False) -> Chunked | None:
-        if any(0 in item.layout[3] or item.layout[1] for item in self._sketch[:3]):
-            return None  # a view of something larger, which stand-ins can't stand for
+        if _has_view(self._sketch) or self._tried is None:
+            return None
         under, trials = self._tried
         larger = max(item.nbytes for item in self._sketch[:2])
-        if both and len(trials[0]) > 1 and trials[0][-1].cost.peak > larger:
+        both &= len(trials[0]) > 1 and trials[0][-1].cost.peak > larger
+        if both and self._tried_on_both:
             trials = [[*trials[0], self._tried_on_both], trials[1]]
         unproven = exact and self._sketch[1].layout[0].itemsize < 4
         weights, batch = (_best(each[:1] if unproven else each, exact) for each in trials)
@@ -136,8 +146,7 @@ class KernelTrial:
     def __init__(self, func: Any, sketch: Sequence[Any], donor: int | None = None) -> None:
         self._func, self._sketch, self._donor = func, sketch, donor
 
-    def _trials(self, bench: Bench) -> tuple[Hashable, list[_Trial]]:
-        args = _random_args(self._sketch, bench)
+    def _trials(self, args: Args, bench: Bench) -> tuple[Hashable, list[_Trial]]:
         if self._donor is not None:  # the variances have to be positive
             args = tuple(a.abs() if isinstance(a, Tensor) and a.dim() == 1 else a for a in args)
         cut = by_samples if self._donor is None else by_channels
@@ -145,14 +154,12 @@ class KernelTrial:
         return circumstances(args), [_try(run, count, bench) for count in (1, _CHUNKS)]
 
     @functools.cached_property
-    def _tried(self) -> tuple[Hashable, list[_Trial]]:
-        return on_bench(backend_for(self._sketch[0].device), self._trials, Progress())
+    def _tried(self) -> tuple[Hashable, list[_Trial]] | None:
+        return _on_random_args(self._sketch, self._trials)
 
     def __call__(self, exact: bool) -> Chunked | None:
-        blanks = [item for item in self._sketch if isinstance(item, Blank)]
-        # Stand-ins can't stand for a view. Rounding to two bytes can hide another order of adding.
-        unproven = exact and blanks[0].layout[0].itemsize < 4
-        if unproven or any(0 in b.layout[3] or b.layout[1] for b in blanks):
+        unproven = exact and self._sketch[0].layout[0].itemsize < 4
+        if unproven or _has_view(self._sketch) or self._tried is None:
             return None
         under, trials = self._tried
         best, whole = _best(trials, exact), trials[0]

@@ -7,6 +7,7 @@ __all__ = [
     "Bench",
     "Cost",
     "Kernel",
+    "if_room",
     "on_bench",
     "probe_op",
     "probe_packing",
@@ -105,6 +106,18 @@ def on_bench(backend: Backend, work: Callable[[Bench], _T], progress: Progress) 
         except BaseException:
             progress.cancelled = True
             raise
+
+
+# %% ../../nbs/source/10_measure/00_kernels.ipynb #feb650ad
+def if_room(backend: Backend, measure: Callable[[], _T]) -> _T | None:
+    """The result of `measure`, or `None` if that runs out of memory where training need not."""
+    try:
+        return measure()
+    except RuntimeError as error:
+        if not backend.is_out_of_memory(error):
+            raise
+    del backend.failures[-1:]  # that one was raised, so it has changed no convolution's engine
+    return None
 
 
 # %% ../../nbs/source/10_measure/00_kernels.ipynb #8f3d78c6

@@ -15,6 +15,7 @@ __all__ = [
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #33eae317
 import copy
+import functools
 import gc
 import itertools
 import math
@@ -44,6 +45,7 @@ from ..graph.recording import Recording
 from ..graph.schedule import KEEP, RECOMPUTE_EACH_USE, ROOMY, Limit, Prediction, Schedule
 from ..margins import HEADROOM, OF_FREE_MEMORY
 from ..measure.full_device import too_large
+from ..measure.kernels import if_room
 from ..measure.workload import Workload, certain_memory
 from ..planning.advice import refuse_budget, refuse_ratio, ways_within
 from ..planning.cost_model import CostModel, StaticMemory
@@ -209,12 +211,24 @@ def _fit_device(
     return _Fitted(forecast, plan, limit, warning)
 
 
+# %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #3d6b5053
+def _forecast(
+    strategy: "MemoryAware", workload: Workload, recording: Recording, progress: Progress
+) -> Forecast:
+    """Measuring may take more room than training. Then an estimate will do, unless for a limit."""
+    backend = workload.backend
+    measure = functools.partial(
+        workload.forecast, recording, progress if backend.measures else None
+    )
+    measured = measure() if strategy.names_limit() else if_room(backend, measure)
+    return measured or workload.forecast(recording, None)
+
+
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #85d28a39
 def _plan_device(strategy: "MemoryAware", workload: Workload, recording: Recording) -> Schedule:
     """The schedule for the values that are on the device of `workload`."""
     progress, backend = Progress(), workload.backend
-    forecast = workload.forecast(recording, progress if backend.measures else None)
-    forecast = replace(forecast, exact=strategy.exact)
+    forecast = replace(_forecast(strategy, workload, recording, progress), exact=strategy.exact)
     if not strategy.offload:
         forecast.step.host = None
     if (budget := strategy.bytes_for(forecast, backend)) is None:
