@@ -34,6 +34,7 @@ from fastai_ckpt.compat.modules import (
     any_compiled,
     buffers_of,
     children_of,
+    in_fx,
     is_tracing,
     parameters_of,
 )
@@ -176,7 +177,7 @@ class _WithWrappedSignature:
         bound = functools.partial(self._method, wrapper)
         if torch.compiler.is_dynamo_compiling():  # which can't trace the next line
             return bound
-        vars(bound).update(__wrapped__=wrapper.module.forward, __name__="forward")
+        vars(bound).update(__wrapped__=wrapper._wrapped.forward, __name__="forward")
         return bound
 
 
@@ -214,10 +215,13 @@ class CheckpointModule(Transparent):
 
     It takes the strategy, budget or ratio of the callback. Or `num_segments=n`, which may come
     first, cuts it into `n` segments and keeps the input of each. By default a small module is one
-    segment, and a deep one is cut at its blocks. It has the names, children, signature, items and
-    attributes of `.module`. Given your `optimizer`, it counts that one's state, lets it wait on the
-    host if the limit needs that, and has the callback's default.
+    segment, and a deep one is cut at its blocks. It has the class, names, children, signature,
+    items and attributes of `.module`. Given your `optimizer`, it counts that one's state, lets it
+    wait on the host if the limit needs that, and has the callback's default.
     """
+
+    _checkpointer: Checkpointer
+    _log: StepLog
 
     def __init__(
         self,
@@ -240,9 +244,9 @@ class CheckpointModule(Transparent):
         count, chosen = (strategy, None) if counts else (num_segments, strategy)
         chosen = strategy_from(chosen, budget, ratio, exact, offload)
         chosen = _strategy_for(module, chosen, count, optimizer)
-        self._checkpointer = Checkpointer(chosen, summary, optimizer)
-        self._checkpointer.bind(module)
-        self._log = StepLog(log_memory)
+        checkpointer = Checkpointer(chosen, summary, optimizer)
+        checkpointer.bind(module)
+        vars(self).update(_checkpointer=checkpointer, _log=StepLog(log_memory))
         _finish(self)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -259,34 +263,21 @@ class CheckpointModule(Transparent):
         """As a callback's: a row for each step that began here, up to the end of `backward()`."""
         return self._log.history.frame()
 
-    def _apparent_class(self) -> type:
-        """transformers decides by a model's class how to save it, and whether it has a loss."""
-        module = vars(self).get("_modules", {}).get("module")
-        return type(module if hasattr(type(module), "save_pretrained") else self)
-
-    def _become(self, kind: type) -> None:
-        """FSDP gives a module a subclass of its apparent class. This has to stay a wrapper."""
-        if not issubclass(kind, Transparent):
-            bases = [type(self) if base is self.__class__ else base for base in kind.__bases__]
-            kind = type(kind.__name__, tuple(bases), dict(vars(kind)))
-        vars(object)["__class__"].__set__(self, kind)
-
-    __class__ = property(_apparent_class, _become)
-
-    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
-        return object.__new__, (type(self),), self.__getstate__()
-
     @_WithWrappedSignature
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._log.run(self._checkpointer, self.module, *args, **kwargs)
+        if not torch.compiler.is_compiling() and in_fx():  # it wants each callee in the tree
+            return self._wrapped._call_impl(*args, **kwargs)
+        return self._log.run(self._checkpointer, self._wrapped, *args, **kwargs)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.module!r}, {self._checkpointer.strategy!r})"
+        return f"{type(self).__name__}({self._wrapped!r}, {self._checkpointer.strategy!r})"
 
     def _replicate_for_data_parallel(self) -> Self:
         replica = super()._replicate_for_data_parallel()
-        inner = replica.module
-        run = None if this_thread.governors else runner_of_replicas(self._checkpointer, self.module)
+        inner = replica._wrapped
+        run = (
+            None if this_thread.governors else runner_of_replicas(self._checkpointer, self._wrapped)
+        )
         vars(replica)["forward"] = functools.partial(run, inner, inner) if run else inner
         return replica
 
@@ -368,7 +359,7 @@ def checkpointers_in(modules: list[nn.Module]) -> list[Checkpointer]:
 # %% ../nbs/source/14_module.ipynb #165b154f
 def _unwrapped(module: nn.Module) -> nn.Module:
     while isinstance(module, CheckpointModule):
-        module = module.module
+        module = module._wrapped
     return module
 
 

@@ -8,7 +8,7 @@ __all__ = ["GradientCheckpointWrapper"]
 # %% ../nbs/source/16_pipeline.ipynb #cf0564b6
 from collections import deque
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -65,12 +65,12 @@ class GradientCheckpointWrapper(CheckpointModule):
 
     def __init__(self, layer: nn.Module, strategy: Choice = None, **options: Any) -> None:
         super().__init__(layer, strategy, **options)
-        self._in_flight: deque[_InFlight] = deque()
+        vars(self)["_in_flight"] = deque[_InFlight]()
 
     @property
     def layer(self) -> nn.Module:
         """The stage that it wraps."""
-        return self.module
+        return cast(nn.Module, self._wrapped)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_in_flight": deque()}

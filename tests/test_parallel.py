@@ -89,6 +89,7 @@ def rank_main():
     from torch.distributed.fsdp import FullyShardedDataParallel  # not in every build
 
     shard = partial(FullyShardedDataParallel, device_id=torch.device("cpu"))
+    by_name = partial(shard, use_orig_params=True)
     step = lambda model: loss_of(model(torch.randn(2, 3, 8, 8)))  # noqa: E731
     seed()
     plain = train(shard(convnet()), step)
@@ -96,6 +97,8 @@ def rank_main():
         seed()
         with pytest.warns(CheckpointWarning, match=r"FSDP's first version.*Use FSDP2"):
             assert_identical(train(wrap(convnet()), step), plain)
+    with pytest.warns(CheckpointWarning, match="FSDP's first version"):
+        step(by_name(CheckpointModule(convnet()))).backward()
 
 
 @needs_loopback

@@ -306,3 +306,16 @@ def test_a_pass_is_not_refused_for_a_loss_that_the_one_before_may_not_have():
     budget = refusal.value.min_budget  # which has room for a loss on all six outputs
     wrapped = [CheckpointModule(each, budget) for each in networks()]
     assert max(peak_bytes(lambda: step(*wrapped)) for _ in range(3)) < budget
+
+
+@pytest.mark.filterwarnings("error::fastai_ckpt.CheckpointWarning")
+def test_a_penalty_on_the_weights_finds_room_for_all_their_gradients():
+    def run():
+        for _ in range(3):
+            model.zero_grad()
+            (loss_of(model(x)) + sum(each.square().sum() for each in model.parameters())).backward()
+
+    x, layers = torch.randn(500, 256), mlp(16, 256)
+    budget = 2 * nbytes(layers.parameters()) + 12 * MB
+    model = CheckpointModule(layers, budget, optimizer=(_ := torch.optim.SGD(layers.parameters())))
+    assert peak_bytes(run) + nbytes(layers.parameters()) + x.nbytes <= budget

@@ -56,7 +56,7 @@ def llama(lora=False, vocabulary=50, layers=4):
 def shard(model, inner=(), mesh=None, **options):
     mesh = mesh or dist.init_device_mesh("cpu", (2,))
     kinds = (*inner, "LlamaDecoderLayer")
-    layers = [each for kind in kinds for each in model.modules() if type(each).__name__ == kind]
+    layers = [each for kind in kinds for each in model.modules() if each.__class__.__name__ == kind]
     for module in (*layers, model):
         fully_shard(module, mesh=mesh, **options)
     return model
@@ -115,6 +115,10 @@ def with_wrappers_on_either_side_of_the_shards():
     for wrap in (wrap_layers, lambda model: CheckpointModule(model, "low")):
         with replaying():
             assert_identical(trained(shard(wrap(llama())))[1:], plain[1:])
+    for layer in (model := llama()).model.layers:
+        fully_shard(layer, mesh=(mesh := dist.init_device_mesh("cpu", (2,))))
+    with replaying():
+        assert_identical(trained(fully_shard(wrap_layers(model), mesh=mesh))[1:], plain[1:])
 
 
 def with_a_budget_for_each_rank():

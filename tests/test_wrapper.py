@@ -8,6 +8,7 @@ import torch
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch import nn
 from torch.func import functional_call
+from transformers import LlamaConfig, LlamaModel
 from transformers.trainer_pt_utils import get_parameter_names
 
 from fastai_ckpt import CheckpointModule
@@ -15,20 +16,21 @@ from tests.helpers import assert_identical, mlp, seed
 
 
 class Net(nn.Module):
-    """Has a weight and a buffer of its own, and a child with a private name."""
+    """Has a weight and a buffer of its own, and children with awkward names."""
 
     def __init__(self):
         super().__init__()
         self.token = nn.Parameter(torch.randn(16))
         self.register_buffer("scale", torch.rand(16), persistent=False)
-        self._stem, self.norm, self.body = nn.Linear(16, 16), nn.BatchNorm1d(16), mlp(2)
+        self._stem, self.norm, self.module = nn.Linear(16, 16), nn.BatchNorm1d(16), mlp(2)
 
     def forward(self, x):
-        return self.body(self.norm(self._stem(x * self.scale + self.token)))
+        return self.module(self.norm(self._stem(x * self.scale + self.token)))
 
 
 def wrap_parts(net):
-    net.body, net._stem = CheckpointModule(net.body), CheckpointModule(net._stem)
+    for name, child in net.named_children():
+        setattr(net, name, CheckpointModule(child))
     return net
 
 
@@ -51,7 +53,9 @@ def initialise(module):
 
 
 def by_class(net):
-    found = [(name, each) for name, each in net.named_modules() if type(each) in (Net, nn.Linear)]
+    found = [
+        (name, each) for name, each in net.named_modules() if isinstance(each, Net | nn.Linear)
+    ]
     return names(found)
 
 
@@ -60,6 +64,17 @@ def replace_and_delete(net):
     net.register_buffer("added", torch.ones(2))
     del net.token
     return list(net.state_dict()), names(net.named_parameters())
+
+
+def parametrize(net):
+    nn.utils.parametrizations.weight_norm(net._stem)
+    return names(net.named_parameters()), net(torch.ones(2, 16)).tolist()
+
+
+def put_children_back(net):
+    for name, child in net.named_children():
+        setattr(net, name, child)
+    return net(torch.randn(4, 16)).tolist()
 
 
 def load_a_part(net):
@@ -78,6 +93,10 @@ USES = {
     "buffers": lambda net: names(net.named_buffers()),
     "children": lambda net: names(net.named_children()),
     "by class": by_class,
+    "own weights": lambda net: [names(each.named_parameters("", False)) for each in net.modules()],
+    "classes of children": lambda net: [each.__class__ for each in net.children()],
+    "parametrize": parametrize,
+    "put back": put_children_back,
     "by path": lambda net: [net.get_parameter(n).tolist() for n in names(net.named_parameters())],
     "the Trainer's weight decay": lambda net: get_parameter_names(net, [nn.BatchNorm1d], ["bias"]),
     "apply": lambda net: [weight.tolist() for weight in net.apply(initialise).parameters()],
@@ -98,6 +117,14 @@ def test_a_wrapped_model_is_used_as_a_plain_one(use, wrapping):
     expected = USES[use](Net())
     seed()
     assert USES[use](WRAPPINGS[wrapping](Net())) == expected
+
+
+def test_transformers_finds_wrapped_layers_for_their_hidden_states_and_its_switch():
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2}
+    model = LlamaModel(LlamaConfig(vocab_size=9, num_hidden_layers=2, use_cache=False, **sizes))
+    model.layers = nn.ModuleList(map(CheckpointModule, model.layers))
+    model.activation_checkpointing_enable()
+    assert len(model(torch.ones(1, 4).long(), output_hidden_states=True).hidden_states) == 3
 
 
 def test_the_adapters_of_a_wrapped_model_are_saved():

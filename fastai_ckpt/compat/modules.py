@@ -18,6 +18,7 @@ __all__ = [
     "forget_compiled",
     "gathered_sizes",
     "in_data_parallel",
+    "in_fx",
     "is_replica",
     "is_tracing",
     "modules_by_path",
@@ -50,7 +51,7 @@ from .interceptor import intercepted, running
 from .private import look_up, private
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #2e039bb2
-_in_fx = private("fx._symbolic_trace.is_fx_symbolic_tracing")
+in_fx = private("fx._symbolic_trace.is_fx_symbolic_tracing")
 _F = TypeVar("_F")
 
 
@@ -66,7 +67,7 @@ def compiled_call(module: nn.Module) -> str:
 # %% ../../nbs/source/03_compat/07_modules.ipynb #c65eeb46
 def is_tracing() -> bool:
     """Whether the compiler, an exporter, `torch.jit.trace` or `torch.fx` is running this code."""
-    return torch.compiler.is_compiling() or torch.jit.is_tracing() or _in_fx()  # type: ignore[attr-defined]
+    return torch.compiler.is_compiling() or torch.jit.is_tracing() or in_fx()  # type: ignore[attr-defined]
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #257b18ab
@@ -267,7 +268,7 @@ def older_sharding(modules: list[nn.Module]) -> str:
     for weight in parameters_of([*islice((each for each in modules if each._parameters), 1)]):
         if "ds_tensor" in vars(weight):
             return "DeepSpeed's third stage (ZeRO-3)"
-        if "_fsdp_flattened" in vars(weight):
+        if "_fsdp_flattened" in vars(weight) or hasattr(weight._base, "_is_flat_param"):
             return "FSDP's first version"
     flat = any(vars(module).get("_fsdp_use_orig_params") is False for module in modules[:3])
     named = any(kind.__name__ == "FullyShardedDataParallel" for kind in set(map(type, modules)))

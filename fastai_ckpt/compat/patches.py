@@ -8,13 +8,14 @@ __all__ = ["Patch", "Transparent", "beneath_patches", "wrap_method"]
 # %% ../../nbs/source/03_compat/04_patches.ipynb #57575e2e
 import inspect
 import operator
+import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, Self
 
 from torch import nn
 
-from .modules import is_replica, sharded_units
+from .modules import sharded_units
 
 
 # %% ../../nbs/source/03_compat/04_patches.ipynb #637f5896
@@ -80,123 +81,140 @@ def beneath_patches(attribute: Any) -> Any:
     return attribute
 
 
-# %% ../../nbs/source/03_compat/04_patches.ipynb #a7654332
-_MEMBERS = ("_modules", "_parameters", "_buffers")
+# %% ../../nbs/source/03_compat/04_patches.ipynb #ec2ef2f7
 # What PyTorch reads from a module without calling one of its methods.
-_TABLES = (
-    *_MEMBERS,
-    "_non_persistent_buffers_set",
+_SHARED = (
+    "training",
+    "_modules",
+    "_parameters",
     "_former_parameters",
+    "_buffers",
+    "_non_persistent_buffers_set",
     "_state_dict_hooks",
     "_state_dict_pre_hooks",
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
+# Python's own names, and those under which a library keeps the `forward` that it has replaced.
+_NEVER_SHARED = re.compile(r"__.*|_(old|original)_forward")
 
 
-# %% ../../nbs/source/03_compat/04_patches.ipynb #59b931b6
-def _with_wrapped_tables(kind: type["Transparent"]) -> type["Transparent"]:
-    for name in _TABLES:  # a property goes before what is in `vars`
-        setattr(kind, name, property(operator.attrgetter(f"module.{name}")))
+# %% ../../nbs/source/03_compat/04_patches.ipynb #0e32d880
+def _sharing_tables(kind: type["Transparent"]) -> type["Transparent"]:
+    for name in _SHARED:  # a property goes before what is in `vars`
+        setattr(kind, name, property(operator.attrgetter(f"_wrapped.{name}")))
     return kind
 
 
-# %% ../../nbs/source/03_compat/04_patches.ipynb #617e4c2f
-@_with_wrapped_tables
-class Transparent(nn.Module):
-    """A wrapper that has the children, weights, attributes and items of its `module`."""
-
-    module: nn.Module
+# %% ../../nbs/source/03_compat/04_patches.ipynb #4fc4457a
+class _Proxy(nn.Module):
+    """Has the class, the attributes and the items of the module that it wraps."""
 
     def __init__(self, module: nn.Module) -> None:
-        vars(self).update(vars(nn.Module()), _modules={"module": module}, training=module.training)
+        vars(self).update(vars(nn.Module()), _modules={"module": module})
 
-    def _passes_on(self, name: str) -> bool:
-        """Libraries put private marks and hooks on each module, and the two need their own."""
-        if not name.startswith("_") or name in _TABLES or is_replica(self):
-            return True
-        return "_modules" in vars(self) and any(name in getattr(self, t) for t in _MEMBERS)
+    @property
+    def _wrapped(self) -> Any:
+        return vars(self).get("_modules", {}).get("module")  # nothing, until it is unpickled
+
+    def _is_own(self, name: str) -> bool:
+        known = name in vars(self) or hasattr(type(self), name) or _NEVER_SHARED.fullmatch(name)
+        return bool(known) and name not in _SHARED
 
     def __getattr__(self, name: str) -> Any:
-        try:
+        if self._is_own(name) or (name == "module" and name not in self._modules):
             return super().__getattr__(name)
-        except AttributeError:
-            if name == "module" or not self._passes_on(name):
-                raise
-        return getattr(self.module, name)
+        return getattr(self._wrapped, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        own = name == "training" or (hasattr(type(self), name) and name not in _TABLES)
-        if name == "module":
+        if name == "module" and name not in self._modules:
             vars(self)["_modules"] = {name: value}
-        elif own or not (self._passes_on(name) or isinstance(value, nn.Module | nn.Parameter)):
+        elif self._is_own(name):
             object.__setattr__(self, name, value)
         else:
-            setattr(self.module, name, value)
+            setattr(self._wrapped, name, value)
 
     def __delattr__(self, name: str) -> None:
-        object.__delattr__(self, name) if name in vars(self) else delattr(self.module, name)
+        object.__delattr__(self, name) if self._is_own(name) else delattr(self._wrapped, name)
 
     def __dir__(self) -> list[str]:
-        return sorted({*object.__dir__(self), *filter(self._passes_on, dir(self.module)), "module"})
+        return sorted({*dir(type(self)), *dir(self._wrapped), "module"})
 
     def __setitem__(self, index: Any, item: nn.Module) -> None:
-        self.module[index] = item  # type: ignore[operator]
+        self._wrapped[index] = item
 
     def __getitem__(self, index: Any) -> Any:
-        return self.module[index]  # type: ignore[index]
+        return self._wrapped[index]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.module)  # type: ignore[call-overload,no-any-return]
+        yield from self._wrapped
 
     def __len__(self) -> int:
-        return len(self.module)  # type: ignore[arg-type]
+        return len(self._wrapped)
 
     def __bool__(self) -> bool:
         return True
 
+    def _apparent_class(self) -> type:
+        return type(self) if self._wrapped is None else self._wrapped.__class__
+
+    def _become(self, kind: type) -> None:
+        """Libraries give a module a subclass of its class. FSDP's has to stay with its hooks."""
+        if not hasattr(kind, "_get_fsdp_state"):
+            self._wrapped.__class__ = kind
+            return
+        bases = [type(self) if base is self.__class__ else base for base in kind.__bases__]
+        own = type(kind.__name__, tuple(bases), {"__deepcopy__": vars(kind)["__deepcopy__"]})
+        vars(object)["__class__"].__set__(self, own)
+
+    __class__ = property(_apparent_class, _become)
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), self.__getstate__()
+
+
+# %% ../../nbs/source/03_compat/04_patches.ipynb #1ed75459
+@_sharing_tables
+class Transparent(_Proxy):
+    """A wrapper that takes the place of its `module` in the tree of modules."""
+
+    def children(self) -> Iterator[nn.Module]:
+        return iter(sharded_units([self._wrapped]) or self._wrapped.children())
+
     def named_modules(
         self, memo: set[nn.Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Module]]:
-        """The wrapper, and under the same name the module, for code that looks for its class."""
-        memo = set() if memo is None else memo
-        if self not in memo:
-            memo.update([self] if remove_duplicate else [])
-            yield prefix, self
-            yield from self.module.named_modules(memo, prefix, remove_duplicate)
-
-    def children(self) -> Iterator[nn.Module]:
-        """FSDP looks here for the units that are sharded already, and leaves their weights."""
-        return iter([self.module]) if sharded_units([self.module]) else self.module.children()
+        shown: Any = self._wrapped if sharded_units([self._wrapped]) else super()
+        yield from shown.named_modules(memo, prefix, remove_duplicate)
 
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, nn.Parameter]]:
-        if recurse or not sharded_units([self.module]):
-            yield from self.module.named_parameters(prefix, recurse, remove_duplicate)
+        if recurse or not sharded_units([self._wrapped]):
+            yield from self._wrapped.named_parameters(prefix, recurse, remove_duplicate)
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
+        return self._wrapped.state_dict(*args, **kwargs)
+
+    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapped.load_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self.module._load_from_state_dict(*args, **kwargs)
+        self._wrapped._load_from_state_dict(*args, **kwargs)
 
     def train(self, mode: bool = True) -> Self:
-        self.module.train(mode)
-        self.training = mode
+        self._wrapped.train(mode)
         return self
 
     def apply(self, fn: Callable[[nn.Module], None]) -> Self:
-        self.module.apply(fn)
+        self._wrapped.apply(fn)
         return self
 
     def _apply(self, *args: Any, **kwargs: Any) -> Self:
-        self.module._apply(*args, **kwargs)
+        self._wrapped._apply(*args, **kwargs)
         return self
 
     def _replicate_for_data_parallel(self) -> Self:
-        replica = object.__new__(type(self))
-        inner = self.module._replicate_for_data_parallel()
-        own = {"_modules": {"module": inner}, "_former_parameters": {}, "_is_replica": True}
-        vars(replica).update(vars(self) | own)
+        replica, inner = object.__new__(type(self)), self._wrapped._replicate_for_data_parallel()
+        vars(replica).update(vars(self), _modules={"module": inner}, _former_parameters={})
         return replica

@@ -85,7 +85,7 @@ def node_order(roots: list[Node], first_node: int) -> list[Node]:
         for source in filter(is_ours, [source for source, _ in node.next_functions]):
             if source not in turns:
                 nodes.append(source)
-            # A weight's node has the highest number, so it runs as soon as all that feed it have.
+            # A weight's node has the highest number, so it runs half a turn after its last feeder.
             turns[source] = min(turns.get(source, sequence_nr(source)), sequence_nr(node) - 0.5)
     return sorted(nodes, key=turns.__getitem__, reverse=True)
 

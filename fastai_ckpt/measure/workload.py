@@ -9,6 +9,7 @@ __all__ = [
     "certain_memory",
     "held_by",
     "measure_optimizer",
+    "note_absent_gradients",
     "optimizer_state",
     "torch_state",
     "torch_twin",
@@ -248,16 +249,6 @@ class Workload:
             missing = [p for p in weights if p.grad is None]
         return self.bytes_here(missing) if missing else 0
 
-    def count_only_present_gradients(self, budget: int) -> None:
-        """In a loop that we don't see, a pass that finds no gradients needs no room for old ones.
-
-        A later pass that finds some gets a second plan, so it is done only if they are large.
-        """
-        with no_torch_function():
-            fresh = not _adds_to_gradients(self.parameters)
-        if fresh and self.missing_gradients() > _LARGE_GRADIENTS * budget:
-            self.loop = replace(self.loop, frees_gradients=True)
-
     def state_bytes(self) -> int:
         """The bytes of the optimizer's state so far."""
         return self.bytes_here(self.state())
@@ -300,6 +291,18 @@ class Workload:
         frees = self.loop.frees_gradients and static.gradients <= self.missing_gradients()
         forecast.length, forecast.on_gpu = self.length, self.backend.runs_ahead
         return replace(forecast, frees_gradients=frees and not self.waits)
+
+
+# %% ../../nbs/source/10_measure/06_workload.ipynb #62b72ae4
+def note_absent_gradients(workload: Workload, budget: int) -> None:
+    """In a loop that we don't see, let a pass that finds no gradients do without their room.
+
+    A later pass that finds some is planned again, so this is done only if they are large.
+    """
+    with no_torch_function():
+        fresh = not _adds_to_gradients(workload.parameters)
+    if fresh and workload.missing_gradients() > _LARGE_GRADIENTS * budget:
+        workload.loop = replace(workload.loop, frees_gradients=True)
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #33d7694f

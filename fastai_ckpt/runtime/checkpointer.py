@@ -34,6 +34,13 @@ from fastai_ckpt.compat.modules import (
     show_regions,
     weights_of,
 )
+from fastai_ckpt.measure.workload import (
+    Loop,
+    Workload,
+    measure_optimizer,
+    note_absent_gradients,
+    torch_state,
+)
 from fastai_ckpt.runtime.step import (
     COMPILED_WHOLE,
     EVALUATING,
@@ -53,7 +60,6 @@ from ..compat.tensors import bytes_of, held_tensors
 from ..errors import CheckpointError
 from ..graph.evictor import waiting_for
 from ..graph.recording import Recording
-from ..measure.workload import Loop, Workload, measure_optimizer, torch_state
 from ..optimizers.offload import StateOffload
 from ..planning.cost_model import OptimizerMemory
 from ..strategies.base import Strategy, check_strategy
@@ -257,7 +263,7 @@ class Checkpointer:
         unseen, loop = loop is None, loop or next(iter(self._loops.values()), None)
         workload = Workload(modules, held_tensors(inputs), loop)
         if unseen and (budget := self.strategy.budget_on(workload.backend)):
-            workload.count_only_present_gradients(budget)
+            note_absent_gradients(workload, budget)
         workload.summary = self.summary and self.strategy.drops
         workload.whole |= self.inspector is not None
         ranks.sharded |= bool(workload.sharded)

@@ -170,16 +170,19 @@ def _fit_budget(
     likely = leanest.static_memory() if leanest is not workload else forecast.static
     # First as it is, then with the state on the host, and last without any estimate.
     statics = forecast.static, likely, certain_memory(leanest, forecast.step)
-    for static, room in dict.fromkeys(itertools.product(statics, [budget - spare, budget])):
-        forecast = replace(forecast, static=static)
+    # A loss that we don't see may make all gradients at once, as a penalty on the weights does.
+    sure = forecast.frees_gradients and workload.loop.includes_loss
+    attempts = itertools.product(
+        [sure, forecast.frees_gradients], statics, [budget - spare, budget]
+    )
+    for frees, static, room in dict.fromkeys(attempts):
+        forecast = replace(forecast, static=static, frees_gradients=frees)
         if plan := within_budget(forecast, room, progress):
             if workload.backend.frugal:
                 workload.backend.make_room(forecast.peak(plan))
             limit = replace(strategy.limit(forecast, budget), nbytes=forecast.allowance(room))
             return _Fitted(forecast, plan, limit)
-    # What we suggest has to last, and a loop that we don't see may go on to accumulate gradients.
-    frees = forecast.frees_gradients and workload.loop.includes_loss
-    raise refuse_budget(replace(forecast, static=likely, frees_gradients=frees), budget, progress)
+    raise refuse_budget(replace(forecast, static=likely, frees_gradients=sure), budget, progress)
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #55b0e236
