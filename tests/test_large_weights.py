@@ -835,3 +835,65 @@ def test_a_switch_whose_checkpoints_hooks_offload_needs_no_more_with_the_callbac
 
     peak()  # which leaves cuBLAS's workspaces
     assert peak(ForTrainer()) <= 1.03 * peak()
+
+
+def test_momentum_that_a_scheduler_turns_on_after_the_wrapping_is_counted():
+    optimizer = torch.optim.SGD((model := deep(depth=12, width=512)).parameters())
+    wrapped, _ = CheckpointModule(model, optimizer=optimizer), tight(model)
+    torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, total_steps=9)
+    with only_free(int(1.8 * nbytes(model.parameters()))):
+        loss_of(wrapped(batch())).backward()
+        optimizer.step()
+    assert on_host(state_of(optimizer))
+
+
+def test_the_default_sends_the_state_away_when_something_else_takes_its_room():
+    optimizer = torch.optim.Adam((model := deep(depth=12, width=512)).parameters(), fused=True)
+    wrapped, _ = CheckpointModule(model, optimizer=optimizer), tight(model)
+    weights, others = nbytes(model.parameters()), []
+    with only_free(int(5 * weights)):
+        for step in range(4):
+            if step == 2:
+                assert not on_host(state_of(optimizer))
+                others.append(torch.empty(int(2.2 * weights), dtype=torch.uint8, device="cuda"))
+            loss_of(wrapped(batch())).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    assert on_host(state_of(optimizer))
+
+
+def test_the_plan_for_state_on_the_host_is_near_the_allocators_figure():
+    layers = [(nn.Linear(1024, 1024), nn.LayerNorm(1024)) for _ in range(6)]
+    model, data = nn.Sequential(*sum(layers, ())).cuda(), [(x, x) for x in torch.randn(6, 1024)]
+    dls = DataLoaders.from_dsets(data, [], bs=2, num_workers=0, device="cuda")
+    budget = tight(model) + nbytes(model.parameters())
+    (learn := quiet(Learner(dls, model, F.mse_loss, cbs=(ours := ForFastai(budget))))).fit(1)
+    assert on_host(state_of(learn.opt))
+    assert ours.plan.peak_bytes == pytest.approx(ours.history.peak_bytes.max(), rel=0.05)
+
+
+def test_steps_in_hooks_beside_an_idle_optimizer_are_counted_as_they_are(highest):
+    def step_and_free(optimizer, _):
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for weight in (model := deep(depth=12, width=256)).parameters():
+        hook = functools.partial(step_and_free, torch.optim.Adam([weight], fused=True))
+        weight.register_post_accumulate_grad_hook(hook)
+    budget = tight(model) + int(0.6 * nbytes(model.parameters()))
+    wrapped = CheckpointModule(model, budget, optimizer=(_ := torch.optim.SGD([batch()])))
+    highest()
+    for _step in range(3):
+        loss_of(wrapped(batch())).backward()
+    peak = highest()
+    assert peak <= budget and wrapped.plan.peak_bytes == pytest.approx(peak, rel=0.05)
+    for weight in model.parameters():
+        weight._post_accumulate_grad_hooks.clear()  # or the collector would never free them
+
+
+def test_a_full_device_is_not_blamed_on_state_that_could_wait_on_the_host():
+    optimizer = torch.optim.Adam((model := deep(depth=12, width=512)).parameters())
+    wrapped, _ = CheckpointModule(model, optimizer=optimizer), tight(model)
+    with only_free(int(2.5 * nbytes(model.parameters()))), pytest.raises(BudgetError) as refusal:
+        wrapped(torch.zeros(50_000, 8, device="cuda"))
+    assert "1. Lower the batch size" in str(refusal.value) and "8-bit" not in str(refusal.value)

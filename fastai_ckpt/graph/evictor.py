@@ -326,8 +326,8 @@ def gather(reservation: Reservation) -> list[Reservation]:
 
 
 # %% ../../nbs/source/07_graph/03_evictor.ipynb #b32c1ac9
-def look_at_device(reservation: Reservation, coming: int = 0) -> None:
-    """Cap the passes at what the device has free now, less the bytes that are `coming`."""
+def look_at_device(reservation: Reservation, coming: int = 0) -> int:
+    """Cap the passes by what the device has free, less the bytes that are `coming`. Return that."""
     backend, limit, others = reservation.backend, reservation.limit, gather(reservation)
     free, least = backend.free_memory(), reservation.scaled(limit.step.least) if limit else 0
     with_margin = OF_FREE_MEMORY * (free - coming) / backend.fragmentation
@@ -336,6 +336,7 @@ def look_at_device(reservation: Reservation, coming: int = 0) -> None:
         reservation.tally()
     held = _held(reservation, others)
     reservation.cap = max(held + with_margin, min(WORKING_ROOM * least, held + free))
+    return free - coming
 
 
 # %% ../../nbs/source/07_graph/03_evictor.ipynb #d2fbf544

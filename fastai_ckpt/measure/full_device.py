@@ -10,7 +10,7 @@ import contextlib
 import re
 import traceback
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 
@@ -18,8 +18,8 @@ from ..compat.dispatch import no_torch_function
 from ..errors import BudgetError
 from ..planning.advice import Way, leaner_statics, ranked
 from ..planning.cost_model import StaticMemory
-from ..sizes import format_size
-from .workload import Workload, certain_memory
+from ..sizes import format_size, parse_size
+from .workload import Workload, certain_memory, with_state_on_host
 
 # %% ../../nbs/source/10_measure/07_full_device.ipynb #8b35fc5d
 _T = TypeVar("_T")
@@ -61,31 +61,27 @@ def _let_go(error: BaseException) -> None:
         torch.ones((), requires_grad=True).backward()
 
 
-# %% ../../nbs/source/10_measure/07_full_device.ipynb #78ecc8e9
-def _bytes_in(request: str) -> float:
-    """The size that an allocator's message gives, such as `1.5 GiB` or `4096 bytes`."""
-    number, unit = request.split()
-    return max(float(number) * 1024 ** "bKMG".find(unit[0]), 1)
-
-
 # %% ../../nbs/source/10_measure/07_full_device.ipynb #39cb74f4
-def _after_running_out(workload: Workload, error: BaseException) -> DeviceFullError:
-    request = re.search(r"allocate (\d[\d.]* \w+)", str(error))
-    capacity = workload.capacity(static := workload.static_memory())
-    static = static if workload.knows_optimizer else certain_memory(workload)
-    room, wanted = capacity - static.resident, _bytes_in(request[1]) if request else 0
-    # One tensor that takes most of the room, as logits do, tells how much shorter would fit.
+def _after_running_out(workload: Workload, error: BaseException, offload: bool) -> DeviceFullError:
+    request = re.search(r"allocate ([1-9][\d.]* (?:[KMG]iB|bytes))", str(error))
+    capacity = workload.capacity(workload.static_memory())
+    leanest = (offload and with_state_on_host(workload)) or workload
+    static = certain_memory(leanest)
+    room, wanted = capacity - static.resident, cast(int, parse_size(request[1])) if request else 0
+    # One tensor that takes most of the room, as logits do, tells how short is too long.
     length = int(workload.length * _ONE_TENSOR * room / wanted) if wanted else 0
     ways = [Way("Lower the batch size, the sequence length or the image size.", room > 0)]
     if 0 < length < workload.length:
-        ways.insert(0, Way(f"Sequences of about {length:,} tokens would fit."))
+        ways.append(Way(f"Sequences of about {length:,} tokens, or shorter ones, may fit."))
     ways += leaner_statics(static, max(wanted - min(room, 0), 1), sure=False)
     why = f"it found no room for {request[1] if request else 'a tensor'}"
     return too_large(workload, static, capacity, why, ways)
 
 
 # %% ../../nbs/source/10_measure/07_full_device.ipynb #9f86cefb
-def explained(workload: Workload, work: Callable[[], _T], has_budget: bool = False) -> _T:
+def explained(
+    workload: Workload, work: Callable[[], _T], has_budget: bool = False, offload: bool = True
+) -> _T:
     """Call `work`. If it runs out of memory, say what is too large; and leave no tensor behind.
 
     If it `has_budget`, fitting the device wasn't our job, and gradients stay as in plain training.
@@ -108,4 +104,4 @@ def explained(workload: Workload, work: Callable[[], _T], has_budget: bool = Fal
             offload.bring_back()
     if isinstance(error, BudgetError):
         raise error
-    raise _after_running_out(workload, error) from error
+    raise _after_running_out(workload, error, offload) from error

@@ -7,12 +7,14 @@ __all__ = [
     "Loop",
     "Workload",
     "certain_memory",
+    "fleeting_gradients",
     "held_by",
     "measure_optimizer",
     "note_absent_gradients",
     "optimizer_state",
     "torch_state",
     "torch_twin",
+    "with_state_on_host",
 ]
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #01488f68
@@ -49,7 +51,7 @@ from ..compat.tensors import bytes_of, has_gradient_hooks, tensor_leaves
 from ..graph.backward import optimizers
 from ..graph.recording import Recording
 from ..margins import OF_FREE_MEMORY
-from ..optimizers.offload import IN_FLIGHT, in_bundles, offloads_of
+from ..optimizers.offload import in_bundles, offloads_of
 from ..planning.cost_model import CostModel, Host, OptimizerMemory, StaticMemory
 from ..planning.forecast import Forecast
 from ..planning.progress import Progress
@@ -147,17 +149,24 @@ def _stepped(workload: "Workload") -> list[Tensor]:
 def _optimizer_bytes(workload: "Workload", training: list[Tensor]) -> tuple[int, int, int]:
     """The optimizer's state on the device, its workspace there, and its state on the host."""
     here, needs = workload.bytes_here, workload.loop.optimizer
-    trained, largest = here(training), max((here([each]) for each in training), default=0)
+    trained = here(training)
     # What is on the host comes back unless a plan needs it there.
     count = bytes_of if any(each.away for each in needs.offloads) else here
     resting = count(optimizer_state(list({*needs.weights()} - {*training})))
     copies = needs.copies * here(needs.weights())
     state = max(round(needs.state * trained) + resting + copies, count(workload.state()))
+
+    def workspace(weights: list[Tensor]) -> float:
+        largest = max((here([each]) for each in weights), default=0)
+        return needs.workspace * largest + needs.together * here(weights)
+
     if not workload.state_on_host:
-        return state, round(needs.workspace * largest + needs.together * trained), 0
-    bundles = sorted(map(here, in_bundles(training)), reverse=True)
-    stepping = needs.workspace * largest + needs.together * sum(bundles[:1])
-    return copies, round(stepping + needs.state * sum(bundles[:IN_FLIGHT])), state - copies
+        return state, round(workspace(training)), 0
+    # One bundle is stepped while the state of the next arrives, and that of the last leaves.
+    bundles = [[], *in_bundles(training), []]
+    turns = zip(bundles, bundles[1:], bundles[2:], strict=False)
+    stepping = [workspace(now) + needs.state * here(last + now + due) for last, now, due in turns]
+    return copies, round(max(stepping, default=0)), state - copies
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #4b63d593
@@ -217,7 +226,6 @@ class Workload:
         self.summary = False  # the user is to be told what the plan gains
         self.waits = False  # beside other passes of the same step
         self.state_on_host = any(each.wanted for each in self.loop.optimizer.offloads)
-        self.knows_optimizer = not self.loop.optimizer.guessed
         self.allocated = self.backend.allocated()  # outside any forward pass, once that is known
         self._allocated_elsewhere = {each: each.allocated() for each in self.backends[1:]}
         self.in_data_parallel = in_data_parallel()
@@ -293,6 +301,19 @@ class Workload:
         return replace(forecast, frees_gradients=frees and not self.waits)
 
 
+# %% ../../nbs/source/10_measure/06_workload.ipynb #33a08314
+def with_state_on_host(workload: Workload) -> Workload | None:
+    """The same step with its optimizer's state on the host, if that can be had and may help."""
+    if not (workload.loop.optimizer.offloads and workload.backend.link):
+        return None
+    (twin := copy.copy(workload)).state_on_host = True
+    static = twin.static_memory()
+    there = bytes_of(workload.state()) - workload.state_bytes()
+    fits = static.on_host <= OF_FREE_MEMORY * (host_free() + there)
+    helps = static.stepping < static.on_host + workload.static_memory().stepping
+    return twin if fits and helps and static.on_host and not workload.state_on_host else None
+
+
 # %% ../../nbs/source/10_measure/06_workload.ipynb #62b72ae4
 def note_absent_gradients(workload: Workload, budget: int) -> None:
     """In a loop that we don't see, let a pass that finds no gradients do without their room.
@@ -322,21 +343,25 @@ def _without_unreached(static: StaticMemory, workload: Workload, costs: CostMode
     )
 
 
+# %% ../../nbs/source/10_measure/06_workload.ipynb #00b9a743
+def fleeting_gradients(workload: Workload) -> int:
+    """The room that hooks save if they step each weight as its gradient arrives, and free that."""
+    hooked, here = list(filter(has_gradient_hooks, workload.parameters)), workload.bytes_here
+    return here(hooked) - max((here([each]) for each in hooked), default=0)
+
+
 # %% ../../nbs/source/10_measure/06_workload.ipynb #8a2c8c77
 def certain_memory(workload: Workload, costs: CostModel | None = None) -> StaticMemory:
     """The static memory of `workload`, less what is only expected. `costs` are of its step."""
     needs, workload = workload.loop.optimizer, copy.copy(workload)
     needs = replace(needs, together=needs.together / needs.groups)
     workload.loop = replace(workload.loop, optimizer=needs)
-    static, here = workload.static_memory(), workload.bytes_here
+    static = workload.static_memory()
     if costs is not None and workload.backend.measures:
         static = _without_unreached(static, workload, costs)
-    if not workload.knows_optimizer:
+    if workload.loop.optimizer.guessed:
         static = replace(static, optimizer=workload.state_bytes(), stepping=0)
-    # A hook may step each weight as its gradient arrives, and free that.
-    hooked = list(filter(has_gradient_hooks, workload.parameters))
-    largest = max((here([each]) for each in hooked), default=0)
-    return replace(static, gradients=static.gradients - here(hooked) + largest)
+    return replace(static, gradients=static.gradients - fleeting_gradients(workload))
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #7d0bb9ff

@@ -103,12 +103,16 @@ class Plan:
             line += f" A step should take about {self.relative_time:.1f}x the time."
         return line
 
-    def corrected(self, state: int, seen: int) -> "Plan":
-        """The same plan, given the optimizer's real `state`, and a peak that was `seen` with it."""
+    def corrected(self, state: int, seen: int, fleeting: int = 0) -> "Plan":
+        """The same plan, given the optimizer's real `state`, and a peak that was `seen` with it.
+
+        That peak may be lower than the plan's if hooks can free `fleeting` bytes of gradients.
+        """
         if self.peak_bytes is None or self.plain_peak_bytes is None:
             return self
         shift = state - self.footprint.optimizer
-        more = max(shift, seen - self.peak_bytes) if seen else shift  # plain training has it too
+        more = seen - self.peak_bytes if seen else shift  # plain training has it too
+        more = more if fleeting else max(more, shift)
         return replace(
             self,
             footprint=replace(self.footprint, optimizer=state),

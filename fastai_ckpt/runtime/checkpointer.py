@@ -60,7 +60,7 @@ from ..compat.tensors import bytes_of, held_tensors
 from ..errors import CheckpointError
 from ..graph.evictor import waiting_for
 from ..graph.recording import Recording
-from ..optimizers.offload import StateOffload
+from ..optimizers.offload import StateOffload, offloads_of
 from ..planning.cost_model import OptimizerMemory
 from ..strategies.base import Strategy, check_strategy
 from .compiled import CompiledPass, compiled_whole
@@ -204,15 +204,28 @@ def expect_state(
 
 
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #4ad9dde0
-def _loop_with(optimizer: Any, strategy: Strategy) -> "weakref.WeakKeyDictionary[Any, Loop]":
-    """All that we know of a loop of the user's own, for as long as its `optimizer` lives."""
-    optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
-    needs, proxy = measure_optimizer(optimizer), weakref.proxy(optimizer)
-    expect_state(strategy, needs.offloads, closures=True)
-    needs = replace(needs, present=lambda: torch_state(proxy), weights=lambda: weights_of(proxy))
-    return weakref.WeakKeyDictionary({optimizer: Loop(needs, includes_loss=False)})
+class _GivenOptimizer:
+    """The optimizer of a loop of the user's own, for as long as that lives."""
+
+    def __init__(self, optimizer: Any, strategy: Strategy) -> None:
+        optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
+        if not isinstance(optimizer, torch.optim.Optimizer):
+            raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
+        expect_state(strategy, offloads_of([optimizer]), closures=True)
+        self._optimizer = weakref.ref(optimizer)
+        self._loop: Loop | None = None
+
+    def loop(self) -> Loop | None:
+        """It is measured at the first pass, since a scheduler may yet turn its momentum on."""
+        if (optimizer := self._optimizer()) is None:
+            return None
+        if self._loop is None:
+            needs, proxy = measure_optimizer(optimizer), weakref.proxy(optimizer)
+            present, weights = (
+                functools.partial(each, proxy) for each in (torch_state, weights_of)
+            )
+            self._loop = Loop(replace(needs, present=present, weights=weights), includes_loss=False)
+        return self._loop
 
 
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #cf9492df
@@ -221,7 +234,9 @@ class Checkpointer:
 
     def __init__(self, strategy: Strategy, summary: bool = True, optimizer: Any = None) -> None:
         self.strategy, self.summary = check_strategy(strategy), summary
-        self._loops = {} if optimizer is None else _loop_with(optimizer, strategy)
+        self._own_loop: Callable[[], Loop | None] = lambda: None
+        if optimizer is not None:
+            self._own_loop = _GivenOptimizer(optimizer, strategy).loop
         self.scheduler = Scheduler(strategy)
         self.added: list[str] = []  # names that were made checkpoints by hand
         self.named: set[str] = set()  # the modules that `added` and the strategy name
@@ -260,7 +275,7 @@ class Checkpointer:
         """A pass of `model` on `inputs`, ready to `run`. It may raise `UnsupportedError`."""
         check_supported(modules := all_modules(model))
         structure = self.bind(model, modules)
-        unseen, loop = loop is None, loop or next(iter(self._loops.values()), None)
+        unseen, loop = loop is None, loop or self._own_loop()
         workload = Workload(modules, held_tensors(inputs), loop)
         if unseen and (budget := self.strategy.budget_on(workload.backend)):
             note_absent_gradients(workload, budget)
@@ -322,7 +337,7 @@ def runner_of_replicas(
     owner: Checkpointer, module: nn.Module, loop: Loop | None = None
 ) -> RunReplica:
     """A function that runs the copies that `nn.DataParallel` makes of `module`."""
-    loop = loop or next(iter(owner._loops.values()), None)
+    loop = loop or owner._own_loop()
     if owner._structure is not None and module is not owner._structure.modules[""]:
         owner = owner._parts.setdefault(module, Checkpointer(owner.strategy, summary=False))
     return functools.partial(_run_replica, owner, owner.bind(module), loop)

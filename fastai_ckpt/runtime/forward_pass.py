@@ -69,7 +69,7 @@ from ..graph.schedule import ROOMY, Measured, Schedule
 from ..graph.tape import Tape, UndoLog
 from ..graph.writes import copy_held_snapshots
 from ..margins import PEAK_MARGIN, TIGHT
-from ..measure.workload import Workload
+from ..measure.workload import Workload, fleeting_gradients
 from ..planning.forecast import Forecast
 from ..planning.progress import Progress
 from .controller import Entry, PlanKey, upsets
@@ -79,11 +79,11 @@ from .step import OTHER_HOOKS, TRANSFORMS, TrainingStep, this_thread, within
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #61f4080c
-def _withheld(step: Measured, workload: Workload) -> int:
+def _withheld(step: Measured, workload: Workload, fleeting: int = 0) -> int:
     """How much more is held outside the passes than the plan for `step` has allowed for."""
     if not workload.allocated:  # no allocator tells us, but the optimizer's state may grow
         return max(workload.state_bytes() - step.state, 0)
-    missing = min(workload.missing_gradients(), step.gradients)  # hooks may free them
+    missing = min(max(workload.missing_gradients() - fleeting, 0), step.gradients)
     more = workload.allocated + missing - step.resident
     if more > 0:  # the allocator rounds up the optimizer's state, for which the plan has a margin
         return max(more - int((PEAK_MARGIN - 1) * step.resident), 0)
@@ -129,8 +129,13 @@ def _reservation_for(
         if (squeezed or reservation.stepping_peak) and scheduler.strategy.offload:
             workload.offload_state()
             reservation.withheld = _withheld(limit.step, workload)
+        if squeezed and allowance(reservation, others) < limit.step.least:  # refuse on no guess
+            reservation.withheld = _withheld(limit.step, workload, fleeting_gradients(workload))
     if limit.watches_device:
-        look_at_device(reservation, workload.missing_gradients())
+        spare = look_at_device(reservation, coming := workload.missing_gradients())
+        if spare + limit.step.credit < limit.step.least and scheduler.strategy.offload:
+            workload.offload_state()
+            look_at_device(reservation, coming)
     return reservation
 
 

@@ -23,7 +23,7 @@ from ..graph.schedule import Schedule
 from ..graph.writes import KnownWrites
 from ..margins import TIGHT
 from ..measure.tally import Tally, cache_bytes, count_activations
-from ..measure.workload import Workload
+from ..measure.workload import Workload, fleeting_gradients
 from ..operators.facts import Operator
 from ..report.plan import Plan
 from ..sizes import format_size
@@ -149,7 +149,10 @@ def _if_whole(action: Callable[[], None], workload: Workload, recording: Recordi
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #bd9beb30
 def _knows_state(workload: Workload, entry: Entry) -> bool:
     """Whether the optimizer's state can be counted. A loop may update its weights by hand."""
-    return workload.knows_optimizer or entry.uses > _MOST_ACCUMULATED or workload.has_stepped()
+    if entry.uses < 2 and fleeting_gradients(workload):  # hooks make theirs in the backward pass
+        return False
+    known = not workload.loop.optimizer.guessed
+    return known or entry.uses > _MOST_ACCUMULATED or workload.has_stepped()
 
 
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #fefbc64c
@@ -207,24 +210,30 @@ class Scheduler:
         if 0 <= gap < len(recording.nodes) / 2 and not chained:
             workload.whole = True
         if entry.plan and not entry.counted and _knows_state(workload, entry):
-            entry.counted, held = True, workload.state_bytes()
-            state = entry.plan.footprint.optimizer if workload.knows_optimizer else held
-            report = partial(self._report, entry, reservation, state, held, workload.summary)
-            _if_whole(report, workload, recording)
+            entry.counted = True
+            _if_whole(self._reporter(entry, workload, reservation), workload, recording)
         self.plan = entry.plan or self.plan
         upsets = recording.backward.failures + len(mismatches)
         recording.backward.on_success.append(partial(outcome.note_success, reservation, upsets))
         return entry.schedule if on_path else Schedule()
 
-    def _report(
-        self, entry: Entry, reservation: Reservation, state: int, held: int, aloud: bool
-    ) -> None:
-        """A step has ended with `held` bytes of the optimizer's `state`. Correct its guesses."""
-        if entry.plan is not None and (prediction := entry.schedule.prediction):
-            seen = reservation.backend.peak_so_far() if prediction.guessed else 0
-            self.plan = entry.plan = entry.plan.corrected(state, seen and seen + state - held)
-            if aloud:
-                _summarize(self._said, self.plan, reservation.alone)
+    def _reporter(
+        self, entry: Entry, workload: Workload, reservation: Reservation
+    ) -> Callable[[], None]:
+        """A function for the end of this step, which corrects the plan's guesses and shows it."""
+
+        def report() -> None:
+            if entry.plan is not None and (prediction := entry.schedule.prediction):
+                state = held if guessed else max(entry.plan.footprint.optimizer, held)
+                seen = reservation.backend.peak_so_far() if prediction.guessed or fleeting else 0
+                seen = seen and seen + state - held
+                self.plan = entry.plan = entry.plan.corrected(state, seen, fleeting)
+                if aloud:
+                    _summarize(self._said, self.plan, reservation.alone)
+
+        held, fleeting = workload.state_bytes(), fleeting_gradients(workload)
+        guessed, aloud = workload.loop.optimizer.guessed, workload.summary
+        return report
 
     def _follow(self, key: PlanKey, entry: Entry, recording: Recording, outcome: Outcome) -> None:
         """The pass stays with the plan that it started with, or with the evictor."""

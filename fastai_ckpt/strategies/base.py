@@ -88,7 +88,7 @@ class Strategy:
         if not self.plans:
             return work()
         named = workload.backend.measures and self.budget_on(workload.backend) is not None
-        return explained(workload, work, named)
+        return explained(workload, work, named, self.offload)
 
     def in_place_of_switch(self) -> "Strategy":
         """The strategy to use where it takes the place of a model's own checkpointing."""

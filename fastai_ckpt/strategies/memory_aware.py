@@ -14,7 +14,6 @@ __all__ = [
 ]
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #33eae317
-import copy
 import functools
 import gc
 import itertools
@@ -37,7 +36,6 @@ from fastai_ckpt.planning.limits import (
 )
 
 from ..backends.base import Backend
-from ..backends.host import host_free
 from ..compat.tensors import bytes_of
 from ..errors import CheckpointError
 from ..graph.deferring import NOTHING, Deferral, logit_widths
@@ -46,7 +44,7 @@ from ..graph.schedule import KEEP, RECOMPUTE_EACH_USE, ROOMY, Limit, Prediction,
 from ..margins import HEADROOM, OF_FREE_MEMORY
 from ..measure.full_device import too_large
 from ..measure.kernels import if_room
-from ..measure.workload import Workload, certain_memory
+from ..measure.workload import Workload, certain_memory, with_state_on_host
 from ..planning.advice import refuse_budget, refuse_ratio, ways_within
 from ..planning.cost_model import CostModel, StaticMemory
 from ..planning.forecast import Forecast, describe_peaks, describe_step
@@ -124,19 +122,6 @@ def _holes(workload: Workload, static: StaticMemory) -> int:
     return holes * (static.weights + static.gradients + static.optimizer) // (static.weights or 1)
 
 
-# %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #ea89afa7
-def _with_state_on_host(strategy: "MemoryAware", workload: Workload) -> Workload | None:
-    """The same step with its optimizer's state on the host, if that can be had and may help."""
-    if not (strategy.offload and workload.loop.optimizer.offloads and workload.backend.link):
-        return None
-    (twin := copy.copy(workload)).state_on_host = True
-    static = twin.static_memory()
-    there = bytes_of(workload.state()) - workload.state_bytes()
-    fits = static.on_host <= OF_FREE_MEMORY * (host_free() + there)
-    helps = static.stepping < static.on_host + workload.static_memory().stepping
-    return twin if fits and helps and static.on_host and not workload.state_on_host else None
-
-
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #a26e1b80
 def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation) -> None:
     """Raise now for what would run out at the optimizer's first step, or in the step after it."""
@@ -166,7 +151,7 @@ def _fit_budget(
     # The caller may hold a copy of the weights, of which no allocator would tell us.
     blind = not (workload.allocated or workload.loop.includes_loss)
     spare = blind * workload.bytes_here(p for p in workload.parameters if p.requires_grad)
-    leanest = _with_state_on_host(strategy, workload) or workload
+    leanest = (strategy.offload and with_state_on_host(workload)) or workload
     likely = leanest.static_memory() if leanest is not workload else forecast.static
     # First as it is, then with the state on the host, and last without any estimate.
     statics = forecast.static, likely, certain_memory(leanest, forecast.step)
@@ -199,7 +184,7 @@ def _fit_device(
         plan, warning = within_room(forecast, room, progress), ""
     assert plan is not None
     if max(forecast.step_peak(plan.profile), forecast.static.stepping) > room:
-        if twin := _with_state_on_host(strategy, workload):
+        if strategy.offload and (twin := with_state_on_host(workload)):
             roomier = replace(forecast, static=twin.static_memory())
             if roomier.static.on_host > _WORTH_MOVING * capacity:
                 return _fit_device(strategy, twin, roomier, progress)
