@@ -205,19 +205,19 @@ def expect_state(
 
 # %% ../../nbs/source/13_runtime/06_checkpointer.ipynb #4ad9dde0
 class _GivenOptimizer:
-    """The optimizer of a loop of the user's own, for as long as that lives."""
+    """The optimizer of a loop of the user's own, if one is given, for as long as that lives."""
 
     def __init__(self, optimizer: Any, strategy: Strategy) -> None:
         optimizer = getattr(optimizer, "optimizer", optimizer)  # inside accelerate's wrapper
-        if not isinstance(optimizer, torch.optim.Optimizer):
+        if not isinstance(optimizer, torch.optim.Optimizer | None):
             raise TypeError(f"optimizer must be a torch.optim.Optimizer, not {optimizer!r}")
         expect_state(strategy, offloads_of([optimizer]), closures=True)
-        self._optimizer = weakref.ref(optimizer)
+        self._optimizer = optimizer and weakref.ref(optimizer)
         self._loop: Loop | None = None
 
     def loop(self) -> Loop | None:
         """It is measured at the first pass, since a scheduler may yet turn its momentum on."""
-        if (optimizer := self._optimizer()) is None:
+        if (optimizer := self._optimizer and self._optimizer()) is None:
             return None
         if self._loop is None:
             needs, proxy = measure_optimizer(optimizer), weakref.proxy(optimizer)
@@ -234,9 +234,7 @@ class Checkpointer:
 
     def __init__(self, strategy: Strategy, summary: bool = True, optimizer: Any = None) -> None:
         self.strategy, self.summary = check_strategy(strategy), summary
-        self._own_loop: Callable[[], Loop | None] = lambda: None
-        if optimizer is not None:
-            self._own_loop = _GivenOptimizer(optimizer, strategy).loop
+        self._given = _GivenOptimizer(optimizer, strategy)
         self.scheduler = Scheduler(strategy)
         self.added: list[str] = []  # names that were made checkpoints by hand
         self.named: set[str] = set()  # the modules that `added` and the strategy name
@@ -275,7 +273,7 @@ class Checkpointer:
         """A pass of `model` on `inputs`, ready to `run`. It may raise `UnsupportedError`."""
         check_supported(modules := all_modules(model))
         structure = self.bind(model, modules)
-        unseen, loop = loop is None, loop or self._own_loop()
+        unseen, loop = loop is None, loop or self._given.loop()
         workload = Workload(modules, held_tensors(inputs), loop)
         if unseen and (budget := self.strategy.budget_on(workload.backend)):
             note_absent_gradients(workload, budget)
@@ -337,7 +335,7 @@ def runner_of_replicas(
     owner: Checkpointer, module: nn.Module, loop: Loop | None = None
 ) -> RunReplica:
     """A function that runs the copies that `nn.DataParallel` makes of `module`."""
-    loop = loop or owner._own_loop()
+    loop = loop or owner._given.loop()
     if owner._structure is not None and module is not owner._structure.modules[""]:
         owner = owner._parts.setdefault(module, Checkpointer(owner.strategy, summary=False))
     return functools.partial(_run_replica, owner, owner.bind(module), loop)

@@ -164,6 +164,26 @@ def _summarize(said: set[int], plan: Plan, alone: bool) -> None:
         print(f"\n{line}", file=sys.stderr)  # a progress bar may be on the last one
 
 
+# %% ../../nbs/source/13_runtime/03_scheduler.ipynb #5895403f
+def _reporter(
+    scheduler: "Scheduler", entry: Entry, workload: Workload, reservation: Reservation
+) -> Callable[[], None]:
+    """A function for the end of this step, which corrects the plan's guesses and shows it."""
+
+    def report() -> None:
+        if entry.plan is not None and (prediction := entry.schedule.prediction):
+            state = held if guessed else max(entry.plan.footprint.optimizer, held)
+            seen = reservation.backend.peak_so_far() if prediction.guessed or fleeting else 0
+            seen = seen and seen + state - held
+            scheduler.plan = entry.plan = entry.plan.corrected(state, seen, fleeting)
+            if aloud:
+                _summarize(scheduler._said, scheduler.plan, reservation.alone)
+
+    held, fleeting = workload.state_bytes(), fleeting_gradients(workload)
+    guessed, aloud = workload.loop.optimizer.guessed, workload.summary
+    return report
+
+
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #7dc872e8
 class Scheduler:
     """Asks one strategy for the schedules of one model."""
@@ -211,29 +231,11 @@ class Scheduler:
             workload.whole = True
         if entry.plan and not entry.counted and _knows_state(workload, entry):
             entry.counted = True
-            _if_whole(self._reporter(entry, workload, reservation), workload, recording)
+            _if_whole(_reporter(self, entry, workload, reservation), workload, recording)
         self.plan = entry.plan or self.plan
         upsets = recording.backward.failures + len(mismatches)
         recording.backward.on_success.append(partial(outcome.note_success, reservation, upsets))
         return entry.schedule if on_path else Schedule()
-
-    def _reporter(
-        self, entry: Entry, workload: Workload, reservation: Reservation
-    ) -> Callable[[], None]:
-        """A function for the end of this step, which corrects the plan's guesses and shows it."""
-
-        def report() -> None:
-            if entry.plan is not None and (prediction := entry.schedule.prediction):
-                state = held if guessed else max(entry.plan.footprint.optimizer, held)
-                seen = reservation.backend.peak_so_far() if prediction.guessed or fleeting else 0
-                seen = seen and seen + state - held
-                self.plan = entry.plan = entry.plan.corrected(state, seen, fleeting)
-                if aloud:
-                    _summarize(self._said, self.plan, reservation.alone)
-
-        held, fleeting = workload.state_bytes(), fleeting_gradients(workload)
-        guessed, aloud = workload.loop.optimizer.guessed, workload.summary
-        return report
 
     def _follow(self, key: PlanKey, entry: Entry, recording: Recording, outcome: Outcome) -> None:
         """The pass stays with the plan that it started with, or with the evictor."""
