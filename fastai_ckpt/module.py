@@ -110,17 +110,23 @@ class StepLog:
         return StepLog, (self._measuring,)  # a copy of a model begins its own
 
     def run(
-        self, checkpointer: Checkpointer, model: nn.Module, /, *args: Any, **kwargs: Any
+        self,
+        checkpointer: Checkpointer,
+        model: nn.Module,
+        forward: Callable[..., Any],
+        /,
+        *args: Any,
+        **kwargs: Any,
     ) -> Any:
-        """Have `checkpointer` run `model`, and log the step that this begins."""
+        """Have `checkpointer` run `forward`, which is that of `model`, and log the step."""
         if is_tracing() or this_thread.governors or this_thread.running:
-            return checkpointer.run(model, model, *args, **kwargs)
+            return checkpointer.run(model, forward, *args, **kwargs)
         inputs, first_node = held_tensors([args, kwargs]), next_sequence_nr()
         if not (model.training and torch.is_grad_enabled()) or any(t.grad_fn for t in inputs):
-            return checkpointer.run(model, model, *args, **kwargs)
+            return checkpointer.run(model, forward, *args, **kwargs)
         try:
             self._begin(checkpointer, model, inputs)
-            roots = roots_of(outputs := checkpointer.run(model, model, *args, **kwargs))
+            roots = roots_of(outputs := checkpointer.run(model, forward, *args, **kwargs))
         except BaseException:
             self._step.close()
             raise
@@ -267,7 +273,17 @@ class CheckpointModule(Transparent):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling() and in_fx():  # it wants each callee in the tree
             return self._wrapped._call_impl(*args, **kwargs)
-        return self._log.run(self._checkpointer, self._wrapped, *args, **kwargs)
+        return self._log.run(self._checkpointer, self._wrapped, self._wrapped, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A method that a library puts in place of `forward` is checkpointed too."""
+        if name != "forward" or not inspect.ismethod(value) or value.__self__ is not self:
+            super().__setattr__(name, value)
+        elif value.__func__ == self._wrapped.forward:  # accelerate has unwrapped ours
+            vars(self).pop(name, None)
+        else:
+            run = functools.partial(self._log.run, self._checkpointer, self._wrapped, value)
+            vars(self)[name] = functools.update_wrapper(run, value)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self._wrapped!r}, {self._checkpointer.strategy!r})"

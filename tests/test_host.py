@@ -1,8 +1,10 @@
 """The host's free memory, under each kind of control group."""
 
 import pytest
+import torch
 
 from fastai_ckpt.backends import host
+from fastai_ckpt.backends.instruments import Ledger
 
 GROUPS = {
     "version 2": ("0::/slurm/job_7/step_0", "", "memory.max", "memory.current", "", "max"),
@@ -30,3 +32,36 @@ def test_a_limit_on_any_group_above_counts_and_page_cache_is_free(
     monkeypatch.setattr(host, "_CGROUPS", tmp_path)
     monkeypatch.setattr(host.sys, "platform", "linux")
     assert (host.host_total(), host.host_free()) == (9000, 4000)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/", {"memory.max": "max", "memory.high": 9000, "memory.current": 5000}),
+        (
+            "4:cpu,memory:/hidden",
+            {
+                "memory/memory.usage_in_bytes": 5000,
+                "memory/memory.stat": "rss 5000\nhierarchical_memory_limit 9000",
+            },
+        ),
+    ],
+    ids=["throttled", "under a hidden parent"],
+)
+def test_other_limits_count_too(membership, files, tmp_path, monkeypatch):
+    (tmp_path / "memory").mkdir()
+    for name, text in {"cgroup": membership, **files}.items():
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(host, "_MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(host, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host.sys, "platform", "linux")
+    assert (host.host_total(), host.host_free()) == (9000, 4000)
+
+
+def test_rounding_wastes_little_of_the_hosts_memory(monkeypatch):
+    monkeypatch.setattr(host, "pinned", pinned := Ledger())
+    monkeypatch.setattr(host, "_wasted", Ledger())
+    monkeypatch.setattr(host, "_pin", lambda nbytes: torch.empty(nbytes, dtype=torch.uint8))
+    monkeypatch.setattr(host, "host_free", lambda: 100_000 - pinned.bytes)
+    tensors = [host.host_bytes(1025) for _ in range(80)]
+    assert 0 < pinned.bytes / 2 < 10_100 and len(tensors) == 80

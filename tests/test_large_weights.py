@@ -39,12 +39,13 @@ from fastai_ckpt import (
     CheckpointWarning,
 )
 from fastai_ckpt import GradientCheckpointCallback as ForFastai
-from fastai_ckpt.backends import accelerator
+from fastai_ckpt.backends import accelerator, host
 from fastai_ckpt.backends.registry import backend_for
 from fastai_ckpt.graph.tape import UndoLog
 from fastai_ckpt.integrations.fastai.optimizers import state_of
 from fastai_ckpt.integrations.lightning import GradientCheckpointCallback as ForLightning
 from fastai_ckpt.integrations.transformers import GradientCheckpointCallback as ForTrainer
+from fastai_ckpt.measure import workload as measuring
 from fastai_ckpt.measure.workload import measure_optimizer
 from fastai_ckpt.optimizers import offload
 from tests.helpers import assert_identical, assert_trains_alike, cases, loss_of, nbytes, seed, train
@@ -897,3 +898,26 @@ def test_a_full_device_is_not_blamed_on_state_that_could_wait_on_the_host():
     with only_free(int(2.5 * nbytes(model.parameters()))), pytest.raises(BudgetError) as refusal:
         wrapped(torch.zeros(50_000, 8, device="cuda"))
     assert "1. Lower the batch size" in str(refusal.value) and "8-bit" not in str(refusal.value)
+
+
+def test_hooks_that_free_no_gradient_earn_no_room():
+    for weight in (model := wide()).parameters():
+        weight.register_hook(lambda gradient: gradient.clamp(-1, 1))
+    loss_of((wrapped := CheckpointModule(model, "low"))(batch())).backward()
+    assert wrapped._checkpointer.scheduler.fleeting == 0
+
+
+@pytest.mark.parametrize("copies", [1.5, 2.6])
+def test_the_hosts_memory_is_shared_with_the_state_or_named_as_a_way_out(copies, monkeypatch):
+    optimizer = torch.optim.Adam((model := wide()).parameters())
+    free = int(copies * nbytes(model.parameters()))
+    for module in (host, measuring):
+        monkeypatch.setattr(module, "host_free", lambda: free)
+    if copies < 2:
+        with pytest.raises(BudgetError, match="more of the host's memory"):
+            CheckpointModule(model, tight(model), optimizer=optimizer)(batch())
+    else:
+        loop = measuring.Loop(measure_optimizer(optimizer))
+        workload = measuring.Workload(list(model.modules()), [batch()], loop)
+        monkeypatch.setattr(link := workload.backend.link, "_parts", [])
+        assert 0 < measuring._host_room(workload, link) < free - 2 * nbytes(model.parameters())

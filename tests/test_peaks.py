@@ -319,3 +319,26 @@ def test_a_penalty_on_the_weights_finds_room_for_all_their_gradients():
     budget = 2 * nbytes(layers.parameters()) + 12 * MB
     model = CheckpointModule(layers, budget, optimizer=(_ := torch.optim.SGD(layers.parameters())))
     assert peak_bytes(run) + nbytes(layers.parameters()) + x.nbytes <= budget
+
+
+def test_a_graph_that_is_kept_for_a_second_backward_pass_goes_on_saving():
+    def step():
+        output = model(x)
+        output.sum().backward(retain_graph=True)
+        loss_of(output).backward()
+
+    model, x = CheckpointModule(convnet(8), "low"), torch.randn(8, 3, 32, 32)
+    peaks = [peak_bytes(step) for _ in range(6)]
+    assert max(peaks[3:]) < 1.1 * peaks[1]
+
+
+def test_the_budget_that_a_gradient_penalty_is_told_of_is_enough():
+    def steps(budget):
+        model = CheckpointModule(nn.Sequential(*mlp(24, W)), budget)
+        for _ in range(2):
+            loss_of(torch.autograd.grad(model(x).sum(), x, create_graph=True)[0]).backward()
+
+    x = torch.randn(2000, W, requires_grad=True)
+    with pytest.raises(BudgetError, match="create_graph") as refusal:
+        steps("12MB")
+    steps(refusal.value.min_budget)

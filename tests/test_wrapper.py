@@ -2,17 +2,20 @@
 
 import copy
 import pickle
+import types
 
 import pytest
 import torch
+from lightning import LightningModule
 from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
 from torch import nn
 from torch.func import functional_call
 from transformers import LlamaConfig, LlamaModel
 from transformers.trainer_pt_utils import get_parameter_names
 
-from fastai_ckpt import CheckpointModule
-from tests.helpers import assert_identical, mlp, seed
+from fastai_ckpt import CheckpointModule, Uniform
+from fastai_ckpt.runtime.checkpointer import Checkpointer
+from tests.helpers import assert_identical, loss_of, mlp, replaying, seed
 
 
 class Net(nn.Module):
@@ -138,3 +141,29 @@ def test_a_wrapper_follows_a_sequence_that_renumbers_its_layers():
     wrapped.pop(0)
     assert names(wrapped.named_parameters()) == names(layers.named_parameters())
     assert_identical(list(wrapped.parameters()), list(layers.parameters()))
+
+
+@pytest.mark.parametrize("way", ["a kernel's patch", "accelerate's unwrapping"])
+def test_a_forward_that_a_library_binds_to_the_wrapper_is_checkpointed(way):
+    wrapped = CheckpointModule(mlp(4), 2)
+    function = nn.Sequential.forward if way == "a kernel's patch" else wrapped.forward.__wrapped__
+    wrapped.forward = types.MethodType(function, wrapped)
+    with replaying():
+        loss_of(wrapped(torch.randn(8, 16))).backward()
+
+
+def test_a_librarys_private_mark_stays_off_the_model():
+    (wrapped := CheckpointModule(model := mlp()))._is_prepared = True
+    assert wrapped._is_prepared and "_is_prepared" not in vars(model)
+
+
+def test_lightning_does_not_take_a_wrapper_for_a_module_whose_step_would_go_past_it():
+    assert not isinstance(CheckpointModule(LightningModule()), LightningModule)
+
+
+def test_a_compiled_block_in_a_wrapper_leaves_the_blocks_of_its_model_as_they_were_found():
+    blocks = [CheckpointModule(mlp(1)) for _ in range(2)]
+    for block in blocks:
+        block.module.compile(backend="eager")
+    checkpointer, model = Checkpointer(Uniform(1)), nn.Sequential(*blocks)
+    assert checkpointer.bind(model) is checkpointer.bind(model)

@@ -7,6 +7,7 @@ __all__ = ["Lane", "Link", "host_bytes", "host_free", "host_total", "pinned"]
 
 # %% ../../nbs/source/04_backends/01_host.ipynb #60d2980c
 import functools
+import itertools
 import math
 import sys
 import time
@@ -25,25 +26,34 @@ from .instruments import Ledger
 
 # %% ../../nbs/source/04_backends/01_host.ipynb #9da9d40a
 _MEMBERSHIP, _CGROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
-# By controller, which is empty in version 2: the limit's file, the usage's, and a prefix of figures
+# By controller, which is empty in version 2: the files of limits, of usage, and a prefix
 _CGROUP_NAMES = {
-    "": ("memory.max", "memory.current", ""),
-    "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+    "": (["memory.max", "memory.high"], "memory.current", ""),
+    "memory": (["memory.limit_in_bytes"], "memory.usage_in_bytes", "total_"),
 }
+
+
+# %% ../../nbs/source/04_backends/01_host.ipynb #26ef23bc
+def _words_in(file: Path) -> list[str]:
+    """Nothing, if the group is hidden or has no such file."""
+    with suppress(OSError):
+        return file.read_text().split()
+    return []
 
 
 # %% ../../nbs/source/04_backends/01_host.ipynb #708e9a7c
 def _cgroup_limits() -> Iterator[tuple[int, int]]:
     for line in _MEMBERSHIP.read_text().splitlines() if _MEMBERSHIP.exists() else ():
-        _, controller, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        for each in [group, *group.parents] if controller in _CGROUP_NAMES else ():
-            folder, (*files, prefix) = _CGROUPS / controller / each, _CGROUP_NAMES[controller]
-            with suppress(OSError, ValueError):  # the group is hidden, or its limit is "max"
-                limit, used = (int((folder / name).read_text()) for name in files)
-                stat = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                cache = sum(int(stat.get(f"{prefix}{n}active_file", 0)) for n in ("", "in"))
-                yield limit, limit - used + cache
+        _, controllers, path = line.split(":", 2)
+        group, known = Path(path.lstrip("/")), _CGROUP_NAMES.keys() & controllers.split(",")
+        for controller, each in itertools.product(known, [group, *group.parents]):
+            folder, (files, usage, prefix) = _CGROUPS / controller / each, _CGROUP_NAMES[controller]
+            stat = dict(itertools.pairwise(_words_in(folder / "memory.stat")))
+            cache = sum(int(stat.get(f"{prefix}{n}active_file", 0)) for n in ("", "in"))
+            used = sum(map(int, _words_in(folder / usage))) - cache
+            limits = [word for file in files for word in _words_in(folder / file)]
+            limits.append(stat.get("hierarchical_memory_limit", "max"))  # of a hidden parent
+            yield from ((int(limit), int(limit) - used) for limit in limits if limit != "max")
 
 
 # %% ../../nbs/source/04_backends/01_host.ipynb #852aa85a
@@ -72,7 +82,10 @@ def host_total() -> int:
 
 
 # %% ../../nbs/source/04_backends/01_host.ipynb #f540a673
-pinned = Ledger()
+pinned, _wasted = Ledger(), Ledger()
+_MOST_WASTED = (
+    0.1  # of what is free: plans count bytes unrounded, and leave a little more than this
+)
 
 
 # %% ../../nbs/source/04_backends/01_host.ipynb #4b654ddf
@@ -84,9 +97,11 @@ def _pin(nbytes: int) -> Tensor:
 def host_bytes(nbytes: int) -> Tensor:
     """New memory on the host: pinned, if there is room for that."""
     rounded = 1 << (nbytes - 1).bit_length()
-    if pinned.bytes + rounded <= OF_HOST * (host_free() + pinned.bytes):
+    free, waste = host_free() + pinned.bytes, _wasted.bytes + rounded - nbytes
+    if pinned.bytes + rounded <= OF_HOST * free and waste <= _MOST_WASTED * free:
         with suppress(RuntimeError):
             pinned.add((flat := _pin(nbytes)).untyped_storage(), rounded)
+            _wasted.add(flat.untyped_storage(), rounded - nbytes)
             return flat
     return torch.empty(nbytes, dtype=torch.uint8, device="cpu")
 
@@ -130,9 +145,13 @@ class Link(Lane):
         self._parts: deque[Tensor] = deque()  # the one that was taken last comes last
         self.most = math.inf  # bytes, if the host has had less room than a plan counted on
 
+    def taken(self) -> int:
+        """How many bytes of the host's memory it has."""
+        return len(self._parts) * HOST_PART
+
     def room(self) -> int:
         """How many bytes may wait on the host."""
-        ours = len(self._parts) * HOST_PART
+        ours = self.taken()
         return int(min(max(OF_HOST * (host_free() + ours), ours), self.most))
 
     @functools.cached_property

@@ -253,8 +253,8 @@ class Structure:
     def __init__(self, model: nn.Module) -> None:
         self.modules = modules_by_path(model)
         self.units, self.flat = find_units(model)
-        self.compiled = list(filter(compiled_call, model.modules()))
-        self.sharded = sharded_units(list(model.modules()))
+        distinct = list(dict.fromkeys(self.modules.values()))
+        self.compiled, self.sharded = list(filter(compiled_call, distinct)), sharded_units(distinct)
         self.copied = False  # its modules are a replica's, and last for one pass
         self.depths = Counter(unit.parent for unit in self.units if unit.repeated)
         self.by_module: dict[int, list[Unit]] = defaultdict(list)

@@ -20,7 +20,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..backends.registry import is_plain
 from ..compat.dispatch import no_torch_function
-from ..compat.modules import compiled_call
+from ..compat.modules import all_modules, compiled_call
 from ..compat.patches import Patch, wrap_method
 from ..compat.tensors import is_freed, tensor_leaves
 from ..graph.path import Cursor
@@ -73,7 +73,7 @@ def _hooks_around_compiled(
         hook(module, args)
         return call(*args, **kwargs)
 
-    inside = {part for module in structure.compiled for part in list(module.modules())[1:]}
+    inside = {part for module in structure.compiled for part in all_modules(module)[1:]}
     for module in {unit.module for unit in structure.units} - inside:
         if compiled_call(module):
             yield wrap_method(module, compiled_call(module), functools.partial(announce, module))

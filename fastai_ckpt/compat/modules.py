@@ -141,7 +141,7 @@ def compiler_budget(share: float, modules: list[nn.Module]) -> Iterator[None]:
 def forget_compiled(module: nn.Module) -> None:
     """Have `module` compiled again at its next call, and no function that is compiled apart."""
     frames, inner = look_up("_dynamo.eval_frame"), getattr(module, "_orig_mod", module)
-    own = {getattr(type(part).forward, "__code__", None) for part in inner.modules()}
+    own = {getattr(type(part).forward, "__code__", None) for part in all_modules(inner)}
     if type(inner).forward.__module__.startswith("torch."):  # PyTorch's own go through a wrapper
         own.add(look_up("_dynamo.external_utils.wrap_inline")(inner).__code__)
     codes = filter(None, [each() for each in look_up("_dynamo.convert_frame.input_codes").seen])
@@ -212,7 +212,7 @@ def modules_by_path(model: nn.Module, path: str = "") -> dict[str, nn.Module]:
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #d5eacd58
 def all_modules(model: nn.Module) -> list[nn.Module]:
-    """The same modules as `model.modules()`, several times faster, for use on every step."""
+    """As `model.modules()`, with what our wrappers hide, and fast enough for every step."""
     modules, seen = [model], {id(model)}
     for module in modules:
         for child in vars(module)["_modules"].values():

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from typing import Any, Self
 
-from torch import nn
+from torch import Tensor, nn
 
 from .modules import sharded_units
 
@@ -95,8 +95,10 @@ _SHARED = (
     "_load_state_dict_pre_hooks",
     "_load_state_dict_post_hooks",
 )
-# Python's own names, and those under which a library keeps the `forward` that it has replaced.
-_NEVER_SHARED = re.compile(r"__.*|_(old|original)_forward")
+# Python's own names, and what libraries keep beside a `forward` that they have replaced.
+_NEVER_SHARED = re.compile(r"__.*|_(old|original)_forward|_(hf|diffusers)_hook")
+# The one private mark that a module's own code reads: transformers puts it on each layer.
+_SWITCH = "_gradient_checkpointing_func"
 
 
 # %% ../../nbs/source/03_compat/04_patches.ipynb #0e32d880
@@ -127,9 +129,11 @@ class _Proxy(nn.Module):
         return getattr(self._wrapped, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
+        private = name.startswith("_") and name not in (*_SHARED, _SWITCH)
+        is_mark = private and not isinstance(value, nn.Module | Tensor)
         if name == "module" and name not in self._modules:
             vars(self)["_modules"] = {name: value}
-        elif self._is_own(name):
+        elif self._is_own(name) or (is_mark and not hasattr(self._wrapped, name)):
             object.__setattr__(self, name, value)
         else:
             setattr(self._wrapped, name, value)
@@ -156,16 +160,20 @@ class _Proxy(nn.Module):
         return True
 
     def _apparent_class(self) -> type:
-        return type(self) if self._wrapped is None else self._wrapped.__class__
+        """Frameworks would go past us to what the compiler has wrapped, or to a training step."""
+        bypassed = any(hasattr(self._wrapped, name) for name in ("_orig_mod", "training_step"))
+        return type(self) if self._wrapped is None or bypassed else self._wrapped.__class__
 
     def _become(self, kind: type) -> None:
         """Libraries give a module a subclass of its class. FSDP's has to stay with its hooks."""
-        if not hasattr(kind, "_get_fsdp_state"):
-            self._wrapped.__class__ = kind
-            return
-        bases = [type(self) if base is self.__class__ else base for base in kind.__bases__]
-        own = type(kind.__name__, tuple(bases), {"__deepcopy__": vars(kind)["__deepcopy__"]})
-        vars(object)["__class__"].__set__(self, own)
+        target = self if issubclass(kind, _Proxy) else self._wrapped
+        if hasattr(kind, "_get_fsdp_state") and target is not self:
+            bases = tuple(type(self) if base is self.__class__ else base for base in kind.__bases__)
+            target, kind = (
+                self,
+                type(kind.__name__, bases, {"__deepcopy__": vars(kind)["__deepcopy__"]}),
+            )
+        vars(object)["__class__"].__set__(target, kind)
 
     __class__ = property(_apparent_class, _become)
 

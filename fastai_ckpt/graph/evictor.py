@@ -213,11 +213,15 @@ def allowance(reservation: Reservation, others: list[Reservation]) -> float:
     if reservation.trusted:
         return math.inf
     saved = reservation.saved
-    unseen = reservation.reserved_bytes + limit.step.summed * bool(others)
+    # A pass that is evicting reserves room for one node's temporaries, and nodes run one at a time.
+    passes = reservation, *others
+    unseen = max(each.reserved_bytes * each.evicting for each in passes)
+    unseen += sum(each.reserved_bytes * (not each.evicting) for each in passes)
+    unseen += limit.step.summed * bool(others)
     for other in others:
         saved += other.saved
         waiting = other.scaled(other.limit.step.waiting) if other.limit else 0
-        unseen += other.reserved_bytes + int(waiting)
+        unseen += int(waiting)
     if limit.ratio:  # plain training has the unseen bytes too
         # One that is only an aim yields a little for each replay, once the evictor is thrashing.
         ratio = limit.ratio + _YIELD * max(-reservation.replays_left, 0) * (not limit.strict)
@@ -415,6 +419,9 @@ def insist(
     cause, fix = _cause(reservation, others)
     problem = f"This step can't keep {limit.name}, even with all dropped that can be: {cause}."
     if limit.budget is not None:
+        if reservation.reserved_bytes and reservation.evicting:
+            # A gradient's graph has only begun. It will hold each activation, and its gradient.
+            excess += max(2 * limit.step.saved - reservation.ledger.bytes, 0)
         room = OBSERVED_MARGIN * reservation.backend.fragmentation  # that each byte takes
         more = max(room * excess, room * reservation.stepping_peak - limit.budget)
         least = math.ceil((limit.budget + more) * PLANNED_MARGIN)

@@ -58,9 +58,9 @@ def _networks_in(model: nn.Module) -> list[nn.Module]:
     """`model`, and the modules on the way to its blocks: a loss may call only its body."""
     if any_compiled(modules := all_modules(model)) or replicating(modules):
         return [model]  # a wrapper inside would be traced, or copied to another device
-    stages = Structure(model).depths
+    stages = (structure := Structure(model)).depths
     names = {stage[: dot.start()] for stage in stages for dot in re.finditer(r"\.", stage)}
-    return [model, *map(model.get_submodule, sorted(names))]
+    return [model, *(structure.modules[name] for name in sorted(names))]
 
 
 # %% ../../nbs/source/17_integrations/02_transformers.ipynb #4c6e3677

@@ -100,8 +100,8 @@ def explained(
     for weight in fresh if isinstance(error, BudgetError) or not has_budget else ():
         weight.grad = None
     with contextlib.suppress(torch.OutOfMemoryError):  # it may have made way for this pass alone
-        for offload in [each for each in workload.loop.optimizer.offloads if not each.wanted]:
-            offload.bring_back()
+        for state in [each for each in workload.loop.optimizer.offloads if not each.wanted]:
+            state.bring_back()
     if isinstance(error, BudgetError):
         raise error
     raise _after_running_out(workload, error, offload) from error

@@ -10,6 +10,7 @@ __all__ = [
     "fleeting_gradients",
     "held_by",
     "measure_optimizer",
+    "more_host_memory",
     "note_absent_gradients",
     "optimizer_state",
     "torch_state",
@@ -41,7 +42,7 @@ from fastai_ckpt.compat.modules import (
 )
 
 from ..backends.base import Backend
-from ..backends.host import host_free
+from ..backends.host import Link, host_free
 from ..backends.instruments import Residents
 from ..backends.registry import HOST, backend_of, backends_of
 from ..compat.autograd import in_backward
@@ -52,9 +53,11 @@ from ..graph.backward import optimizers
 from ..graph.recording import Recording
 from ..margins import OF_FREE_MEMORY
 from ..optimizers.offload import in_bundles, offloads_of
+from ..planning.advice import Way
 from ..planning.cost_model import CostModel, Host, OptimizerMemory, StaticMemory
 from ..planning.forecast import Forecast
 from ..planning.progress import Progress
+from ..sizes import format_size
 from .kernels import Bench, on_bench
 from .tracing import costs_of
 
@@ -200,6 +203,21 @@ def _static_memory(workload: "Workload") -> StaticMemory:
     )
 
 
+# %% ../../nbs/source/10_measure/06_workload.ipynb #4dcb9277
+def _room_for_state(workload: "Workload") -> int:
+    """What the host has for an optimizer's state, with what is there already."""
+    there = bytes_of(workload.state()) - workload.state_bytes()
+    return int(OF_FREE_MEMORY * (host_free() + there))
+
+
+# %% ../../nbs/source/10_measure/06_workload.ipynb #ca097a01
+def _host_room(workload: "Workload", link: Link) -> int:
+    """What the host has for checkpoints, beside an optimizer's state that may come there too."""
+    leanest = with_state_on_host(workload) or workload
+    left = _room_for_state(workload) + link.taken() - leanest.static_memory().on_host
+    return max(min(link.room(), left), 0)
+
+
 # %% ../../nbs/source/10_measure/06_workload.ipynb #92ab1485
 class Workload:
     """The `modules` of a model that is about to get `inputs`, perhaps in a `loop` that we know."""
@@ -292,7 +310,7 @@ class Workload:
         costs.loss_bytes = 0 if self.loop.includes_loss else _loss_allowance(outputs)
         costs.waits = self.waits
         if (link := self.backend.link) is not None:
-            costs.host = Host(link.room(), lambda: link.seconds_per_byte, self.offloads)
+            costs.host = Host(_host_room(self, link), lambda: link.seconds_per_byte, self.offloads)
         static = self.static_memory()
         forecast = Forecast(costs, static, self.backend.fragmentation, _batch_size(self))
         # DDP's buckets are never freed, and the passes of one step share its gradients.
@@ -308,10 +326,20 @@ def with_state_on_host(workload: Workload) -> Workload | None:
         return None
     (twin := copy.copy(workload)).state_on_host = True
     static = twin.static_memory()
-    there = bytes_of(workload.state()) - workload.state_bytes()
-    fits = static.on_host <= OF_FREE_MEMORY * (host_free() + there)
+    fits = static.on_host <= _room_for_state(workload)
     helps = static.stepping < static.on_host + workload.static_memory().stepping
     return twin if fits and helps and static.on_host and not workload.state_on_host else None
+
+
+# %% ../../nbs/source/10_measure/06_workload.ipynb #5880b4aa
+def more_host_memory(workload: Workload) -> list[Way]:
+    """A way out, if only the host's memory keeps the optimizer's state on the device."""
+    movable = workload.loop.optimizer.offloads and workload.backend.link
+    state = workload.static_memory().optimizer if movable else 0
+    if (missing := (state - _room_for_state(workload)) / OF_FREE_MEMORY) <= 0:
+        return []
+    advice = f"Find {format_size(missing, round_up=True)} more of the host's memory"
+    return [Way(f"{advice}, so that {format_size(state)} of optimizer state can wait there.")]
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #62b72ae4
@@ -344,10 +372,10 @@ def _without_unreached(static: StaticMemory, workload: Workload, costs: CostMode
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #00b9a743
-def fleeting_gradients(workload: Workload) -> int:
+def fleeting_gradients(weights: Iterable[Tensor]) -> int:
     """The room that hooks save if they step each weight as its gradient arrives, and free that."""
-    hooked, here = list(filter(has_gradient_hooks, workload.parameters)), workload.bytes_here
-    return here(hooked) - max((here([each]) for each in hooked), default=0)
+    hooked = list(filter(has_gradient_hooks, weights))
+    return bytes_of(hooked) - max((bytes_of([each]) for each in hooked), default=0)
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #8a2c8c77
@@ -361,7 +389,8 @@ def certain_memory(workload: Workload, costs: CostModel | None = None) -> Static
         static = _without_unreached(static, workload, costs)
     if workload.loop.optimizer.guessed:
         static = replace(static, optimizer=workload.state_bytes(), stepping=0)
-    return replace(static, gradients=static.gradients - fleeting_gradients(workload))
+    here = [each for each in workload.parameters if each.device == workload.backend.device]
+    return replace(static, gradients=static.gradients - fleeting_gradients(here))
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #7d0bb9ff

@@ -19,7 +19,7 @@ __all__ = [
 # %% ../../nbs/source/09_planning/08_advice.ipynb #4ecb56c0
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -114,12 +114,14 @@ def ways_within(
 
 
 # %% ../../nbs/source/09_planning/08_advice.ipynb #b0529684
-def refuse_budget(forecast: Forecast, budget: int, progress: Progress) -> BudgetError:
+def refuse_budget(
+    forecast: Forecast, budget: int, progress: Progress, more: Sequence[Way] = ()
+) -> BudgetError:
     """The error for a budget that no plan meets, with a budget and a batch size that work."""
     lean = lowest(forecast.costs, forecast.exact, progress)
     ways, max_bs = ways_within(forecast, lean, budget, progress)
     least = smallest_budget(forecast, lean)
-    ways.append(Way(f"Use a budget of at least {format_size(least, round_up=True)}.", False))
+    ways += [*more, Way(f"Use a budget of at least {format_size(least, round_up=True)}.", False)]
     return BudgetError(
         # accelerate lowers the batch size if it finds " out of memory." in a message.
         f"A batch of {forecast.bs} doesn't fit a budget of {format_size(budget)}, and would run "

@@ -16,6 +16,7 @@ import torch
 
 from ..backends.base import Backend
 from ..backends.registry import Autocast
+from ..compat.autograd import graph_is_kept
 from ..compat.dispatch import no_torch_function
 from ..graph.checksums import mismatches
 from ..graph.deferring import NOTHING
@@ -130,11 +131,13 @@ class Outcome:
     room: float | None = None  # the part of the limit that its step left for it
     planned: bool = False  # a plan was made for it
     thrashed: bool = False  # the evictor replayed too much for it
+    kept_graph: bool = False  # for another backward pass. That takes the evictor, and all recipes
 
     def note_success(self, reservation: Reservation, upsets: int) -> None:
         """Its backward pass is over."""
         assert self.entry is not None
         self.entry.verified_at = upsets
+        self.kept_graph |= graph_is_kept()
         self.room = reservation.room if reservation.measured else None
         self.thrashed = reservation.replays_left < 0 and not reservation.measured
 
@@ -161,7 +164,7 @@ class Controller:
     @property
     def steady(self) -> bool:
         """Whether the passes have been ordinary for a good while."""
-        return not self._wary
+        return not (self._wary or any(outcome.kept_graph for outcome in self._recent))
 
     @property
     def keeps_planning(self) -> bool:

@@ -69,7 +69,7 @@ from ..graph.schedule import ROOMY, Measured, Schedule
 from ..graph.tape import Tape, UndoLog
 from ..graph.writes import copy_held_snapshots
 from ..margins import PEAK_MARGIN, TIGHT
-from ..measure.workload import Workload, fleeting_gradients
+from ..measure.workload import Workload
 from ..planning.forecast import Forecast
 from ..planning.progress import Progress
 from .controller import Entry, PlanKey, upsets
@@ -79,7 +79,7 @@ from .step import OTHER_HOOKS, TRANSFORMS, TrainingStep, this_thread, within
 
 
 # %% ../../nbs/source/13_runtime/04_forward_pass.ipynb #61f4080c
-def _withheld(step: Measured, workload: Workload, fleeting: int = 0) -> int:
+def _withheld(step: Measured, workload: Workload, fleeting: int) -> int:
     """How much more is held outside the passes than the plan for `step` has allowed for."""
     if not workload.allocated:  # no allocator tells us, but the optimizer's state may grow
         return max(workload.state_bytes() - step.state, 0)
@@ -123,14 +123,12 @@ def _reservation_for(
     reservation.scale = growth * max(growth, 1)  # attention grows with the square of the length
     reservation.saved, reservation.trusted = limit.step.saved, limit.is_loose
     if limit.budget is not None:
-        reservation.withheld = _withheld(limit.step, workload)
+        reservation.withheld = _withheld(limit.step, workload, scheduler.fleeting)
         squeezed = allowance(reservation, others) < limit.step.least  # by what no plan knew of
         reservation.stepping_peak = scheduler.controller.stepping_peak
         if (squeezed or reservation.stepping_peak) and scheduler.strategy.offload:
             workload.offload_state()
-            reservation.withheld = _withheld(limit.step, workload)
-        if squeezed and allowance(reservation, others) < limit.step.least:  # refuse on no guess
-            reservation.withheld = _withheld(limit.step, workload, fleeting_gradients(workload))
+            reservation.withheld = _withheld(limit.step, workload, scheduler.fleeting)
     if limit.watches_device:
         spare = look_at_device(reservation, coming := workload.missing_gradients())
         if spare + limit.step.credit < limit.step.least and scheduler.strategy.offload:

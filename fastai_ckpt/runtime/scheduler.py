@@ -12,6 +12,8 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable
 from functools import partial
 
+from torch import Tensor
+
 from ..backends.base import Backend
 from ..compat.autograd import next_sequence_nr
 from ..errors import BudgetError, CheckpointWarning
@@ -149,7 +151,9 @@ def _if_whole(action: Callable[[], None], workload: Workload, recording: Recordi
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #bd9beb30
 def _knows_state(workload: Workload, entry: Entry) -> bool:
     """Whether the optimizer's state can be counted. A loop may update its weights by hand."""
-    if entry.uses < 2 and fleeting_gradients(workload):  # hooks make theirs in the backward pass
+    if entry.uses < 2 and fleeting_gradients(
+        workload.parameters
+    ):  # hooks make theirs in the backward pass
         return False
     known = not workload.loop.optimizer.guessed
     return known or entry.uses > _MOST_ACCUMULATED or workload.has_stepped()
@@ -173,14 +177,14 @@ def _reporter(
     def report() -> None:
         if entry.plan is not None and (prediction := entry.schedule.prediction):
             state = held if guessed else max(entry.plan.footprint.optimizer, held)
+            fleeting = scheduler.fleeting
             seen = reservation.backend.peak_so_far() if prediction.guessed or fleeting else 0
             seen = seen and seen + state - held
             scheduler.plan = entry.plan = entry.plan.corrected(state, seen, fleeting)
             if aloud:
                 _summarize(scheduler._said, scheduler.plan, reservation.alone)
 
-    held, fleeting = workload.state_bytes(), fleeting_gradients(workload)
-    guessed, aloud = workload.loop.optimizer.guessed, workload.summary
+    held, guessed, aloud = workload.state_bytes(), workload.loop.optimizer.guessed, workload.summary
     return report
 
 
@@ -194,6 +198,7 @@ class Scheduler:
         self.plan: Plan | None = None  # of the last step
         check = partial(PeakCheck, self.controller, self.warn_once)
         self.peaks = defaultdict[Backend, PeakCheck](check)
+        self.fleeting = 0  # bytes of gradients that hooks were seen to free in a backward pass
         self.has_several_passes = False  # in a step, and its strategy minds that
         self.known: set[Operator] = set()  # the operators of the paths that have plans
         self.writes, self._said = KnownWrites(), set[int]()
@@ -237,6 +242,9 @@ class Scheduler:
         recording.backward.on_success.append(partial(outcome.note_success, reservation, upsets))
         return entry.schedule if on_path else Schedule()
 
+    def _count_fleeting(self, weights: list[Tensor]) -> None:
+        self.fleeting = fleeting_gradients(w for w in weights if w.is_leaf and w.grad is None)
+
     def _follow(self, key: PlanKey, entry: Entry, recording: Recording, outcome: Outcome) -> None:
         """The pass stays with the plan that it started with, or with the evictor."""
         self.controller.remember(entry)
@@ -272,6 +280,7 @@ class Scheduler:
             self.controller.remember(entry)
         if entry.schedule.offloads_state:
             workload.offload_state()
+        recording.backward.on_success.append(partial(self._count_fleeting, workload.parameters))
         follow(recording, entry.schedule)
         return entry
 

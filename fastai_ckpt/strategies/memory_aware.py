@@ -24,6 +24,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import ClassVar, NamedTuple, cast
 
+from fastai_ckpt.measure.workload import (
+    Workload,
+    certain_memory,
+    more_host_memory,
+    with_state_on_host,
+)
 from fastai_ckpt.planning.limits import (
     backward_chunks_for,
     below_blocks,
@@ -44,7 +50,6 @@ from ..graph.schedule import KEEP, RECOMPUTE_EACH_USE, ROOMY, Limit, Prediction,
 from ..margins import HEADROOM, OF_FREE_MEMORY
 from ..measure.full_device import too_large
 from ..measure.kernels import if_room
-from ..measure.workload import Workload, certain_memory, with_state_on_host
 from ..planning.advice import refuse_budget, refuse_ratio, ways_within
 from ..planning.cost_model import CostModel, StaticMemory
 from ..planning.forecast import Forecast, describe_peaks, describe_step
@@ -62,6 +67,7 @@ _CROWDING = 1 / 8  # of the room for a step: what one tensor may take if it coul
 # Of a device. With less optimizer state than that, a step that may fit is tried as it is.
 _WORTH_MOVING = 0.02
 _STRAY = 2**26  # bytes of other tensors. Fewer are libraries' workspaces, or not worth the time
+_ROUGHLY = 1.25  # how far above a real peak one may lie that is estimated, and not measured
 _CROWDED = 0.5  # of a device: from there up, holes in its allocator may deny a step its room
 _HALF_IS_SLOW = (
     "Half of a step's memory would take longer than a checkpoint at each block in this model: a "
@@ -123,7 +129,9 @@ def _holes(workload: Workload, static: StaticMemory) -> int:
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #a26e1b80
-def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation) -> None:
+def _refuse_if_hopeless(
+    workload: Workload, forecast: Forecast, plan: Simulation, offload: bool
+) -> None:
     """Raise now for what would run out at the optimizer's first step, or in the step after it."""
     static, costs = forecast.static, plan.costs
     time_steps = zip(costs.needs(), costs.time_steps, strict=True)
@@ -132,6 +140,7 @@ def _refuse_if_hopeless(workload: Workload, forecast: Forecast, plan: Simulation
     need = static.weights + static.other + static.optimizer + step
     if need > (capacity := workload.capacity(static)):
         ways, _ = ways_within(forecast, plan, capacity, Progress())
+        ways += more_host_memory(workload) * offload
         raise too_large(workload, static, capacity, f"it needs {format_size(need)} or more", ways)
 
 
@@ -167,7 +176,8 @@ def _fit_budget(
                 workload.backend.make_room(forecast.peak(plan))
             limit = replace(strategy.limit(forecast, budget), nbytes=forecast.allowance(room))
             return _Fitted(forecast, plan, limit)
-    raise refuse_budget(replace(forecast, static=likely, frees_gradients=sure), budget, progress)
+    forecast = replace(forecast, static=likely, frees_gradients=sure)
+    raise refuse_budget(forecast, budget, progress, more_host_memory(workload) * strategy.offload)
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #55b0e236
@@ -189,7 +199,7 @@ def _fit_device(
             if roomier.static.on_host > _WORTH_MOVING * capacity:
                 return _fit_device(strategy, twin, roomier, progress)
         certain = replace(forecast, static=certain_memory(workload, forecast.step))
-        _refuse_if_hopeless(workload, certain, plan)  # a step that may fit is tried
+        _refuse_if_hopeless(workload, certain, plan, strategy.offload)  # what may fit is tried
         if forecast.peak(plan) > capacity:  # should the step run, the estimate was too high
             forecast = certain
     if crowded and not limit.strict:  # in bytes, so that a smaller batch can follow the same plan
@@ -203,13 +213,17 @@ def _fit_device(
 def _forecast(
     strategy: "MemoryAware", workload: Workload, recording: Recording, progress: Progress
 ) -> Forecast:
-    """Measuring may take more room than training. Then an estimate will do, unless for a limit."""
+    """Measuring may take more room than plain training. If that may fit, an estimate will do."""
     backend = workload.backend
     measure = functools.partial(
         workload.forecast, recording, progress if backend.measures else None
     )
-    measured = measure() if strategy.names_limit() else if_room(backend, measure)
-    return measured or workload.forecast(recording, None)
+    if measured := measure() if strategy.names_limit() else if_room(backend, measure):
+        return measured
+    estimate = workload.forecast(recording, None)
+    plain = estimate.static.present + estimate.step.plain_profile().max()
+    # If not, we let it run out here, where the error can still say what is too large.
+    return estimate if plain <= _ROUGHLY * workload.capacity(estimate.static) else measure()
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #85d28a39

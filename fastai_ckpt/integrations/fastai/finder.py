@@ -40,6 +40,7 @@ from fastai_ckpt.integrations.fastai.learner import (
 )
 
 from ...backends.registry import HOST, backend_for, is_plain
+from ...compat.modules import all_modules
 from ...compat.observer import Substituting
 from ...compat.tensors import bytes_of, held_tensors, storage_address, tree_flatten
 from ...errors import CheckpointError
@@ -113,7 +114,7 @@ def _preserving(learn: Learner) -> Iterator[None]:
     loader, weights = learn.dls.train, list(learn.model.parameters())
     data = [loader, *(vars(loader).get(name) for name in ("fake_l", "sampler", "dataset"))]
     data.append(getattr(vars(loader).get("items"), "idxs", None))  # the order of a corpus's texts
-    objects = [learn, *learn.cbs, *learn.model.modules(), learn.loss_func, *data]
+    objects = [learn, *learn.cbs, *all_modules(learn.model), learn.loss_func, *data]
     backends = {training_backend(learn), *(backend_for(weight.device) for weight in weights)}
     with preserved(objects, backends), ExitStack() as stack:
         for weight in weights:  # a GAN's callback freezes one of its networks
