@@ -177,9 +177,9 @@ def test_a_host_that_runs_short_stops_one_plan_and_not_the_next(quick_link, monk
 
 def test_pinned_memory_is_counted_as_it_is_rounded(monkeypatch):
     monkeypatch.setattr(host, "pinned", host.Ledger())
-    monkeypatch.setattr(host, "host_free", lambda: 24 * 2**20 - host.pinned.bytes)
-    blocks = [host.host_bytes(2**21 + 1) for _ in range(6)]  # each takes 4 MiB
-    assert [block.is_pinned() for block in blocks] == [True] * 3 + [False] * 3
+    monkeypatch.setattr(host, "host_free", lambda: 23 * 2**20 - host.pinned.bytes)
+    blocks = [host.host_bytes(15 * 2**18) for _ in range(6)]  # each takes 4 MiB
+    assert [block.is_pinned() for block in blocks] == [True] * 2 + [False] * 4
 
 
 def test_it_keeps_within_the_hosts_free_memory(quick_link, monkeypatch):
