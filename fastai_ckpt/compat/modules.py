@@ -50,6 +50,54 @@ from .dispatch import schema_of
 from .interceptor import intercepted, running
 from .private import look_up, private
 
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #94578840
+def children_of(module: nn.Module) -> dict[str, nn.Module]:
+    """The children of `module` by name, including one that is registered twice."""
+    return {name: child for name, child in vars(module)["_modules"].items() if child is not None}
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #a6a2ad67
+def modules_by_path(model: nn.Module, path: str = "") -> dict[str, nn.Module]:
+    """As `named_modules`, with duplicates, and with a path of its own for what we have wrapped."""
+    found = {path: model}
+    for name, child in children_of(model).items():
+        found |= modules_by_path(child, f"{path}.{name}" if path else name)
+    return found
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #d5eacd58
+def all_modules(model: nn.Module) -> list[nn.Module]:
+    """As `model.modules()`, with what our wrappers hide, and fast enough for every step."""
+    modules, seen = [model], {id(model)}
+    for module in modules:
+        for child in vars(module)["_modules"].values():
+            if child is not None and id(child) not in seen:
+                seen.add(id(child))
+                modules.append(child)
+    return modules
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #9dbfc4de
+def parameters_of(modules: list[nn.Module]) -> list[Tensor]:
+    """The parameters of `modules` themselves. A shared one appears more than once."""
+    replica = modules and "_former_parameters" in vars(modules[0])
+    table = "_former_parameters" if replica else "_parameters"
+    return [p for module in modules for p in vars(module)[table].values() if p is not None]
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #c919e456
+def buffer_tables(modules: list[nn.Module]) -> list[dict[str, Tensor | None]]:
+    """The dictionaries in which `modules` keep their buffers."""
+    return [table for module in modules if (table := vars(module)["_buffers"])]
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #2db8adf6
+def buffers_of(modules: list[nn.Module]) -> list[Tensor]:
+    """The buffers of `modules` themselves."""
+    return [b for table in buffer_tables(modules) for b in table.values() if b is not None]
+
+
 # %% ../../nbs/source/03_compat/07_modules.ipynb #2e039bb2
 in_fx = private("fx._symbolic_trace.is_fx_symbolic_tracing")
 _F = TypeVar("_F")
@@ -191,57 +239,6 @@ def show_regions() -> None:
     kind.__call__ = lambda graph, inputs: _call_graph(call, graph, inputs)
 
 
-# %% ../../nbs/source/03_compat/07_modules.ipynb #7408edab
-_UNUSED_TAG, _AT_ONCE = 2**30, datetime.timedelta(milliseconds=1)
-
-
-# %% ../../nbs/source/03_compat/07_modules.ipynb #94578840
-def children_of(module: nn.Module) -> dict[str, nn.Module]:
-    """The children of `module` by name, including one that is registered twice."""
-    return {name: child for name, child in vars(module)["_modules"].items() if child is not None}
-
-
-# %% ../../nbs/source/03_compat/07_modules.ipynb #a6a2ad67
-def modules_by_path(model: nn.Module, path: str = "") -> dict[str, nn.Module]:
-    """As `named_modules`, with duplicates, and with a path of its own for what we have wrapped."""
-    found = {path: model}
-    for name, child in children_of(model).items():
-        found |= modules_by_path(child, f"{path}.{name}" if path else name)
-    return found
-
-
-# %% ../../nbs/source/03_compat/07_modules.ipynb #d5eacd58
-def all_modules(model: nn.Module) -> list[nn.Module]:
-    """As `model.modules()`, with what our wrappers hide, and fast enough for every step."""
-    modules, seen = [model], {id(model)}
-    for module in modules:
-        for child in vars(module)["_modules"].values():
-            if child is not None and id(child) not in seen:
-                seen.add(id(child))
-                modules.append(child)
-    return modules
-
-
-# %% ../../nbs/source/03_compat/07_modules.ipynb #9dbfc4de
-def parameters_of(modules: list[nn.Module]) -> list[Tensor]:
-    """The parameters of `modules` themselves. A shared one appears more than once."""
-    replica = modules and "_former_parameters" in vars(modules[0])
-    table = "_former_parameters" if replica else "_parameters"
-    return [p for module in modules for p in vars(module)[table].values() if p is not None]
-
-
-# %% ../../nbs/source/03_compat/07_modules.ipynb #c919e456
-def buffer_tables(modules: list[nn.Module]) -> list[dict[str, Tensor | None]]:
-    """The dictionaries in which `modules` keep their buffers."""
-    return [table for module in modules if (table := vars(module)["_buffers"])]
-
-
-# %% ../../nbs/source/03_compat/07_modules.ipynb #2db8adf6
-def buffers_of(modules: list[nn.Module]) -> list[Tensor]:
-    """The buffers of `modules` themselves."""
-    return [b for table in buffer_tables(modules) for b in table.values() if b is not None]
-
-
 # %% ../../nbs/source/03_compat/07_modules.ipynb #ef4043b2
 def sharded_units(modules: list[nn.Module]) -> list[nn.Module]:
     """Those of `modules` that `fully_shard` was called on. Each gathers its weights to run."""
@@ -297,6 +294,10 @@ def in_data_parallel() -> bool:
 def shared_store() -> Any:
     """The key-value store through which the ranks found each other."""
     return look_up("distributed.distributed_c10d._get_default_store")()
+
+
+# %% ../../nbs/source/03_compat/07_modules.ipynb #7408edab
+_UNUSED_TAG, _AT_ONCE = 2**30, datetime.timedelta(milliseconds=1)
 
 
 # %% ../../nbs/source/03_compat/07_modules.ipynb #796cce39
