@@ -265,7 +265,8 @@ def older_sharding(modules: list[nn.Module]) -> str:
     for weight in parameters_of([*islice((each for each in modules if each._parameters), 1)]):
         if "ds_tensor" in vars(weight):
             return "DeepSpeed's third stage (ZeRO-3)"
-        if "_fsdp_flattened" in vars(weight) or hasattr(weight._base, "_is_flat_param"):
+        base = weight._base if type(weight) is Tensor else None  # as it is while its unit runs
+        if "_fsdp_flattened" in vars(weight) or hasattr(base, "_is_flat_param"):
             return "FSDP's first version"
     flat = any(vars(module).get("_fsdp_use_orig_params") is False for module in modules[:3])
     named = any(kind.__name__ == "FullyShardedDataParallel" for kind in set(map(type, modules)))

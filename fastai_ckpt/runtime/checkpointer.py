@@ -274,8 +274,8 @@ class Checkpointer:
         check_supported(modules := all_modules(model))
         structure = self.bind(model, modules)
         unseen, loop = loop is None, loop or self._given.loop()
-        workload = Workload(modules, held_tensors(inputs), loop)
-        if unseen and (budget := self.strategy.budget_on(workload.backend)):
+        backend = (workload := Workload(modules, held_tensors(inputs), loop)).backend
+        if unseen and backend.measures and (budget := self.strategy.budget_on(backend)):
             note_absent_gradients(workload, budget)
         workload.summary = self.summary and self.strategy.drops
         workload.whole |= self.inspector is not None
