@@ -16,6 +16,7 @@ from torch import Tensor
 
 from ..backends.base import Backend
 from ..compat.autograd import next_sequence_nr
+from ..compat.dispatch import no_torch_function
 from ..errors import BudgetError, CheckpointWarning
 from ..graph.checksums import mismatches
 from ..graph.evictor import Reservation, waiting_for
@@ -243,7 +244,8 @@ class Scheduler:
         return entry.schedule if on_path else Schedule()
 
     def _count_fleeting(self, weights: list[Tensor]) -> None:
-        self.fleeting = fleeting_gradients(w for w in weights if w.is_leaf and w.grad is None)
+        with no_torch_function():
+            self.fleeting = fleeting_gradients(w for w in weights if w.is_leaf and w.grad is None)
 
     def _follow(self, key: PlanKey, entry: Entry, recording: Recording, outcome: Outcome) -> None:
         """The pass stays with the plan that it started with, or with the evictor."""
