@@ -5,11 +5,13 @@
 # %% auto #0
 __all__ = [
     "BATCH_SIZE_MARGIN",
+    "ESTIMATE_MARGIN",
     "HEADROOM",
     "HOST_PART",
     "OBSERVED_MARGIN",
     "OF_FREE_MEMORY",
     "OF_HOST",
+    "OF_HOST_WASTED",
     "PEAK_MARGIN",
     "PLANNED_MARGIN",
     "RATIO_MARGIN",
@@ -24,6 +26,7 @@ PEAK_MARGIN = 1.01  # on every predicted peak: the small tensors that no op of t
 RATIO_MARGIN = 1.005  # the same for a ratio, which leaves out the weights and the optimizer
 BATCH_SIZE_MARGIN = 1.03  # it may get other kernels and another plan
 UNMEASURED_MARGIN = 1.1  # on the needs of a pass that is only scaled from the measured one
+ESTIMATE_MARGIN = 1.25  # how far above the real peak one may lie whose kernels were not measured
 
 # On a budget that an error suggests
 PLANNED_MARGIN = 1.002  # the next run may hold a few more small tensors
@@ -32,6 +35,7 @@ OBSERVED_MARGIN = 1.02  # on what one step was seen to need: the next may differ
 # On the room that a pass is given
 OF_FREE_MEMORY = 0.85  # what we take of a device when nobody has named a budget
 OF_HOST = 0.5  # of the host's free memory: the most that is pinned, or that checkpoints take
+OF_HOST_WASTED = 0.1  # the same, for rounding pinned blocks up. Plans count them unrounded
 HOST_PART = 2**22  # bytes: a checkpoint takes the host's memory in parts of this size
 HEADROOM = 0.03  # left free beyond the need, so that the evictor acts less often
 

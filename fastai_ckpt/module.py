@@ -289,11 +289,9 @@ class CheckpointModule(Transparent):
         return f"{type(self).__name__}({self._wrapped!r}, {self._checkpointer.strategy!r})"
 
     def _replicate_for_data_parallel(self) -> Self:
-        replica = super()._replicate_for_data_parallel()
+        replica, governed = super()._replicate_for_data_parallel(), this_thread.governors
+        run = None if governed else runner_of_replicas(self._checkpointer, self._wrapped)
         inner = replica._wrapped
-        run = (
-            None if this_thread.governors else runner_of_replicas(self._checkpointer, self._wrapped)
-        )
         vars(replica)["forward"] = functools.partial(run, inner, inner) if run else inner
         return replica
 

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from ..compat.tensors import is_shared
-from ..margins import HOST_PART, OF_HOST
+from ..margins import HOST_PART, OF_HOST, OF_HOST_WASTED
 from .instruments import Ledger
 
 # %% ../../nbs/source/04_backends/01_host.ipynb #9da9d40a
@@ -83,9 +83,6 @@ def host_total() -> int:
 
 # %% ../../nbs/source/04_backends/01_host.ipynb #f540a673
 pinned, _wasted = Ledger(), Ledger()
-_MOST_WASTED = (
-    0.1  # of what is free: plans count bytes unrounded, and leave a little more than this
-)
 
 
 # %% ../../nbs/source/04_backends/01_host.ipynb #4b654ddf
@@ -98,7 +95,7 @@ def host_bytes(nbytes: int) -> Tensor:
     """New memory on the host: pinned, if there is room for that."""
     rounded = 1 << (nbytes - 1).bit_length()
     free, waste = host_free() + pinned.bytes, _wasted.bytes + rounded - nbytes
-    if pinned.bytes + rounded <= OF_HOST * free and waste <= _MOST_WASTED * free:
+    if pinned.bytes + rounded <= OF_HOST * free and waste <= OF_HOST_WASTED * free:
         with suppress(RuntimeError):
             pinned.add((flat := _pin(nbytes)).untyped_storage(), rounded)
             _wasted.add(flat.untyped_storage(), rounded - nbytes)

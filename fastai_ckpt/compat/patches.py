@@ -166,14 +166,13 @@ class _Proxy(nn.Module):
 
     def _become(self, kind: type) -> None:
         """Libraries give a module a subclass of its class. FSDP's has to stay with its hooks."""
-        target = self if issubclass(kind, _Proxy) else self._wrapped
-        if hasattr(kind, "_get_fsdp_state") and target is not self:
+        if hasattr(kind, "_get_fsdp_state") and not issubclass(kind, _Proxy):
             bases = tuple(type(self) if base is self.__class__ else base for base in kind.__bases__)
-            target, kind = (
-                self,
-                type(kind.__name__, bases, {"__deepcopy__": vars(kind)["__deepcopy__"]}),
-            )
-        vars(object)["__class__"].__set__(target, kind)
+            kind = type(kind.__name__, bases, {"__deepcopy__": vars(kind)["__deepcopy__"]})
+        if issubclass(kind, _Proxy):
+            vars(object)["__class__"].__set__(self, kind)
+        else:
+            self._wrapped.__class__ = kind
 
     __class__ = property(_apparent_class, _become)
 

@@ -216,12 +216,11 @@ def allowance(reservation: Reservation, others: list[Reservation]) -> float:
     # A pass that is evicting reserves room for one node's temporaries, and nodes run one at a time.
     passes = reservation, *others
     unseen = max(each.reserved_bytes * each.evicting for each in passes)
-    unseen += sum(each.reserved_bytes * (not each.evicting) for each in passes)
+    unseen += sum(each.reserved_bytes for each in passes if not each.evicting)
     unseen += limit.step.summed * bool(others)
     for other in others:
         saved += other.saved
-        waiting = other.scaled(other.limit.step.waiting) if other.limit else 0
-        unseen += int(waiting)
+        unseen += int(other.scaled(other.limit.step.waiting)) if other.limit else 0
     if limit.ratio:  # plain training has the unseen bytes too
         # One that is only an aim yields a little for each replay, once the evictor is thrashing.
         ratio = limit.ratio + _YIELD * max(-reservation.replays_left, 0) * (not limit.strict)

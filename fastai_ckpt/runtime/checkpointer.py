@@ -221,10 +221,9 @@ class _GivenOptimizer:
             return None
         if self._loop is None:
             needs, proxy = measure_optimizer(optimizer), weakref.proxy(optimizer)
-            present, weights = (
-                functools.partial(each, proxy) for each in (torch_state, weights_of)
-            )
-            self._loop = Loop(replace(needs, present=present, weights=weights), includes_loss=False)
+            needs = replace(needs, present=lambda: torch_state(proxy))
+            needs = replace(needs, weights=lambda: weights_of(proxy))
+            self._loop = Loop(needs, includes_loss=False)
         return self._loop
 
 

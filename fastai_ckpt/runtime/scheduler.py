@@ -152,10 +152,8 @@ def _if_whole(action: Callable[[], None], workload: Workload, recording: Recordi
 # %% ../../nbs/source/13_runtime/03_scheduler.ipynb #bd9beb30
 def _knows_state(workload: Workload, entry: Entry) -> bool:
     """Whether the optimizer's state can be counted. A loop may update its weights by hand."""
-    if entry.uses < 2 and fleeting_gradients(
-        workload.parameters
-    ):  # hooks make theirs in the backward pass
-        return False
+    if entry.uses < 2 and fleeting_gradients(workload.parameters):
+        return False  # optimizers in hooks get their state only in this backward pass
     known = not workload.loop.optimizer.guessed
     return known or entry.uses > _MOST_ACCUMULATED or workload.has_stepped()
 

@@ -47,7 +47,7 @@ from ..errors import CheckpointError
 from ..graph.deferring import NOTHING, Deferral, logit_widths
 from ..graph.recording import Recording
 from ..graph.schedule import KEEP, RECOMPUTE_EACH_USE, ROOMY, Limit, Prediction, Schedule
-from ..margins import HEADROOM, OF_FREE_MEMORY
+from ..margins import ESTIMATE_MARGIN, HEADROOM, OF_FREE_MEMORY
 from ..measure.full_device import too_large
 from ..measure.kernels import if_room
 from ..planning.advice import refuse_budget, refuse_ratio, ways_within
@@ -67,7 +67,6 @@ _CROWDING = 1 / 8  # of the room for a step: what one tensor may take if it coul
 # Of a device. With less optimizer state than that, a step that may fit is tried as it is.
 _WORTH_MOVING = 0.02
 _STRAY = 2**26  # bytes of other tensors. Fewer are libraries' workspaces, or not worth the time
-_ROUGHLY = 1.25  # how far above a real peak one may lie that is estimated, and not measured
 _CROWDED = 0.5  # of a device: from there up, holes in its allocator may deny a step its room
 _HALF_IS_SLOW = (
     "Half of a step's memory would take longer than a checkpoint at each block in this model: a "
@@ -166,10 +165,8 @@ def _fit_budget(
     statics = forecast.static, likely, certain_memory(leanest, forecast.step)
     # A loss that we don't see may make all gradients at once, as a penalty on the weights does.
     sure = forecast.frees_gradients and workload.loop.includes_loss
-    attempts = itertools.product(
-        [sure, forecast.frees_gradients], statics, [budget - spare, budget]
-    )
-    for frees, static, room in dict.fromkeys(attempts):
+    choices = [sure, forecast.frees_gradients], statics, [budget - spare, budget]
+    for frees, static, room in dict.fromkeys(itertools.product(*choices)):
         forecast = replace(forecast, static=static, frees_gradients=frees)
         if plan := within_budget(forecast, room, progress):
             if workload.backend.frugal:
@@ -214,16 +211,15 @@ def _forecast(
     strategy: "MemoryAware", workload: Workload, recording: Recording, progress: Progress
 ) -> Forecast:
     """Measuring may take more room than plain training. If that may fit, an estimate will do."""
-    backend = workload.backend
-    measure = functools.partial(
-        workload.forecast, recording, progress if backend.measures else None
-    )
+    backend, forecast = workload.backend, functools.partial(workload.forecast, recording)
+    measure = functools.partial(forecast, progress if backend.measures else None)
     if measured := measure() if strategy.names_limit() else if_room(backend, measure):
         return measured
-    estimate = workload.forecast(recording, None)
+    estimate = forecast(None)
     plain = estimate.static.present + estimate.step.plain_profile().max()
+    may_fit = plain <= ESTIMATE_MARGIN * workload.capacity(estimate.static)
     # If not, we let it run out here, where the error can still say what is too large.
-    return estimate if plain <= _ROUGHLY * workload.capacity(estimate.static) else measure()
+    return estimate if may_fit else measure()
 
 
 # %% ../../nbs/source/11_strategies/02_memory_aware.ipynb #85d28a39
