@@ -7,7 +7,6 @@ __all__ = ["Patch", "Transparent", "beneath_patches", "wrap_method"]
 
 # %% ../../nbs/source/03_compat/04_patches.ipynb #57575e2e
 import inspect
-import operator
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
@@ -103,8 +102,11 @@ _SWITCH = "_gradient_checkpointing_func"
 
 # %% ../../nbs/source/03_compat/04_patches.ipynb #0e32d880
 def _sharing_tables(kind: type["Transparent"]) -> type["Transparent"]:
+    def shared(name: str) -> property:
+        return property(lambda wrapper: getattr(wrapper._wrapped, name))
+
     for name in _SHARED:  # a property goes before what is in `vars`
-        setattr(kind, name, property(operator.attrgetter(f"_wrapped.{name}")))
+        setattr(kind, name, shared(name))
     return kind
 
 
@@ -112,12 +114,17 @@ def _sharing_tables(kind: type["Transparent"]) -> type["Transparent"]:
 class _Proxy(nn.Module):
     """Has the class, the attributes and the items of the module that it wraps."""
 
-    def __init__(self, module: nn.Module) -> None:
-        vars(self).update(vars(nn.Module()), _modules={"module": module})
+    _wrapped: Any = None  # until it is unpickled
 
-    @property
-    def _wrapped(self) -> Any:
-        return vars(self).get("_modules", {}).get("module")  # nothing, until it is unpickled
+    def __init__(self, module: nn.Module) -> None:
+        vars(self).update(vars(nn.Module()))
+        self._wrap(module)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(nn.Module()) | state, _wrapped=state["_modules"]["module"])
+
+    def _wrap(self, module: nn.Module) -> None:
+        vars(self).update(_modules={"module": module}, _wrapped=module)
 
     def _is_own(self, name: str) -> bool:
         known = name in vars(self) or hasattr(type(self), name) or _NEVER_SHARED.fullmatch(name)
@@ -132,7 +139,7 @@ class _Proxy(nn.Module):
         private = name.startswith("_") and name not in (*_SHARED, _SWITCH)
         is_mark = private and not isinstance(value, nn.Module | Tensor)
         if name == "module" and name not in self._modules:
-            vars(self)["_modules"] = {name: value}
+            self._wrap(value)
         elif self._is_own(name) or (is_mark and not hasattr(self._wrapped, name)):
             object.__setattr__(self, name, value)
         else:
@@ -222,6 +229,6 @@ class Transparent(_Proxy):
         return self
 
     def _replicate_for_data_parallel(self) -> Self:
-        replica, inner = object.__new__(type(self)), self._wrapped._replicate_for_data_parallel()
-        vars(replica).update(vars(self), _modules={"module": inner}, _former_parameters={})
+        vars(replica := object.__new__(type(self))).update(vars(self), _former_parameters={})
+        replica._wrap(self._wrapped._replicate_for_data_parallel())
         return replica
