@@ -1316,6 +1316,8 @@ d = { 'settings': {'branch': 'main', 'doc_baseurl': '/', 'doc_host': '', 'git_ur
                                                                                            'fastai_ckpt/graph/deferring.py')},
             'fastai_ckpt.graph.evictor': { 'fastai_ckpt.graph.evictor.Reservation': ( 'source/07_graph/evictor.html#reservation',
                                                                                       'fastai_ckpt/graph/evictor.py'),
+                                           'fastai_ckpt.graph.evictor.Reservation.builds_graph': ( 'source/07_graph/evictor.html#reservation.builds_graph',
+                                                                                                   'fastai_ckpt/graph/evictor.py'),
                                            'fastai_ckpt.graph.evictor.Reservation.count': ( 'source/07_graph/evictor.html#reservation.count',
                                                                                             'fastai_ckpt/graph/evictor.py'),
                                            'fastai_ckpt.graph.evictor.Reservation.count_new': ( 'source/07_graph/evictor.html#reservation.count_new',

@@ -124,6 +124,11 @@ class Reservation:
         """Whether the evictor checks each op, since the plan alone may not do."""
         return self.state is State.EVICTING
 
+    @property
+    def builds_graph(self) -> bool:
+        """Whether its backward pass has `create_graph=True`, and has reserved room for that."""
+        return self.evicting and self.reserved_bytes > 0
+
     def enter(self, state: State) -> None:
         """See Note [The evictor's states]."""
         if state is State.EVICTING:
@@ -213,10 +218,10 @@ def allowance(reservation: Reservation, others: list[Reservation]) -> float:
     if reservation.trusted:
         return math.inf
     saved = reservation.saved
-    # A pass that is evicting reserves room for one node's temporaries, and nodes run one at a time.
+    # The room for a gradient's graph is for one node's temporaries, and nodes run one at a time.
     passes = reservation, *others
-    unseen = max(each.reserved_bytes * each.evicting for each in passes)
-    unseen += sum(each.reserved_bytes for each in passes if not each.evicting)
+    unseen = max(each.reserved_bytes * each.builds_graph for each in passes)
+    unseen += sum(each.reserved_bytes for each in passes if not each.builds_graph)
     unseen += limit.step.summed * bool(others)
     for other in others:
         saved += other.saved
@@ -383,7 +388,7 @@ def make_room(reservation: Reservation, need: float, spared: Spared = tuple) -> 
 
 # %% ../../nbs/source/07_graph/03_evictor.ipynb #f7e45f9c
 def _cause(reservation: Reservation, others: list[Reservation]) -> tuple[str, str]:
-    if any(each.reserved_bytes and each.evicting for each in (reservation, *others)):
+    if any(each.builds_graph for each in (reservation, *others)):
         cause = "the graph of a gradient that was taken with create_graph=True can't be dropped"
         return cause, "take that gradient on fewer samples"
     if others:
@@ -418,7 +423,7 @@ def insist(
     cause, fix = _cause(reservation, others)
     problem = f"This step can't keep {limit.name}, even with all dropped that can be: {cause}."
     if limit.budget is not None:
-        if reservation.reserved_bytes and reservation.evicting:
+        if reservation.builds_graph:
             # A gradient's graph has only begun. It will hold each activation, and its gradient.
             excess += max(2 * limit.step.saved - reservation.ledger.bytes, 0)
         room = OBSERVED_MARGIN * reservation.backend.fragmentation  # that each byte takes

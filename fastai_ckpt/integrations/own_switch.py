@@ -18,6 +18,7 @@ from ..compat.autograd import in_torch_checkpoint
 from ..compat.dispatch import no_torch_function
 from ..compat.interceptor import not_intercepted
 from ..compat.modules import all_modules, any_compiled
+from ..compat.patches import SWITCH_FUNCTION
 from ..compat.tensors import bytes_of, tensor_leaves
 from ..graph.schedule import OFFLOAD
 from ..graph.tape import CHECKPOINT, UndoLog
@@ -26,7 +27,6 @@ from ..runtime.forward_pass import ForwardPass
 from ..sizes import format_size
 
 # %% ../../nbs/source/17_integrations/01_own_switch.ipynb #486058d5
-_FUNCTION = "_gradient_checkpointing_func"
 _STATEFUL = "it updates a layer's state twice, or moves its weights"
 _MOST_KEPT = 2  # we stand down if a layer makes us keep more than this times its output
 # Options of `checkpoint`, with the values under which it gives the results of a plain call.
@@ -42,7 +42,7 @@ def switched_on(modules: list[nn.Module]) -> list[nn.Module]:
 # %% ../../nbs/source/17_integrations/01_own_switch.ipynb #46e18ee3
 def _function_of(module: nn.Module) -> Any:
     """What the switch of `module` calls."""
-    function = vars(module).get(_FUNCTION, checkpoint)
+    function = vars(module).get(SWITCH_FUNCTION, checkpoint)
     return getattr(function, "func", function)
 
 
@@ -55,7 +55,7 @@ def _offloads(function: Any) -> bool:
 # %% ../../nbs/source/17_integrations/01_own_switch.ipynb #78fa1537
 def _why_left(module: nn.Module) -> str:
     """How the function of `module` differs from a plain call, if it does."""
-    options = getattr(vars(module).get(_FUNCTION), "keywords", {})
+    options = getattr(vars(module).get(SWITCH_FUNCTION), "keywords", {})
     # The reentrant kind is the default. It cuts the graph, and sums gradients in another order.
     options = {**_NEUTRAL, "use_reentrant": True, **options}
     for name, neutral in _NEUTRAL.items():
@@ -88,7 +88,7 @@ def _in_place_of(
 
     It notes in `lags` whether the device is a whole layer behind the host.
     """
-    own = vars(module)[_FUNCTION]
+    own = vars(module)[SWITCH_FUNCTION]
 
     def run_layer(layer: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         # An outer checkpoint will run this layer again with `own`, and must get the same saves.
@@ -198,11 +198,13 @@ class OwnSwitch:
                     f"the rest of the step, since results would differ without it: {reason}."
                 )
                 continue
-            stack.callback(vars(module).__setitem__, _FUNCTION, own := vars(module)[_FUNCTION])
+            stack.callback(
+                vars(module).__setitem__, SWITCH_FUNCTION, own := vars(module)[SWITCH_FUNCTION]
+            )
             if running.workload.loop.leaves_switch:
-                vars(module)[_FUNCTION] = partial(_unrecorded, own)
+                vars(module)[SWITCH_FUNCTION] = partial(_unrecorded, own)
             else:
-                vars(module)[_FUNCTION] = _in_place_of(module, running, lags, self.stateful)
+                vars(module)[SWITCH_FUNCTION] = _in_place_of(module, running, lags, self.stateful)
                 replaced.append(module)
         for layer in _layers_in(replaced) if running.tape.cursor.checking else ():
             stack.enter_context(_watch(layer, running, partial(self._give_up, running)))

@@ -322,13 +322,13 @@ class Workload:
 # %% ../../nbs/source/10_measure/06_workload.ipynb #33a08314
 def with_state_on_host(workload: Workload) -> Workload | None:
     """The same step with its optimizer's state on the host, if that can be had and may help."""
-    if not (workload.loop.optimizer.offloads and workload.backend.link):
+    if workload.state_on_host or not (workload.loop.optimizer.offloads and workload.backend.link):
         return None
     (twin := copy.copy(workload)).state_on_host = True
     static = twin.static_memory()
     fits = static.on_host <= _room_for_state(workload)
     helps = static.stepping < static.on_host + workload.static_memory().stepping
-    return twin if fits and helps and static.on_host and not workload.state_on_host else None
+    return twin if fits and helps and static.on_host else None
 
 
 # %% ../../nbs/source/10_measure/06_workload.ipynb #5880b4aa
